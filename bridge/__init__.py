@@ -1,0 +1,7 @@
+"""Carries numbered versions of a model's weights from a trainer to whoever polls for them."""
+
+from bridge.client import WeightClient
+from bridge.service import serve_weights
+from bridge.store import WEIGHTS_SEQ_NO, WeightStore
+
+__all__ = ["WEIGHTS_SEQ_NO", "WeightClient", "WeightStore", "serve_weights"]

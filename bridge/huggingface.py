@@ -1,0 +1,134 @@
+"""Reads a model in HuggingFace's folder format, one tensor or slice at a time."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from bridge.architecture import read_architecture
+from bridge.errors import UserError
+from bridge.names import EMBEDDING, HEAD, Parameter, Shape, check_tensors, is_derived, parameter_table, tensor_shapes
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+# Everything besides the weights that a model needs to behave as it does.
+COMPANIONS = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+FLOAT_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("float16"), "F32": np.dtype("float32")}
+
+
+class Stored(NamedTuple):
+    file: Path
+    dtype: str  # As safetensors names it.
+    shape: Shape
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_companions(folder: Path) -> dict[str, bytes]:
+    paths = (path for pattern in COMPANIONS for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def write_companions(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def locate(model: str | Path) -> Path:
+    """The folder that `model` names, downloading it first if it is a name on the hub."""
+    if Path(model).exists():
+        return Path(model)
+    import huggingface_hub  # Slow to import, and a folder does not need it.
+
+    try:
+        patterns = [*COMPANIONS, INDEX, "model*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=patterns))
+    except huggingface_hub.errors.HFValidationError:
+        raise UserError(f"The model folder {model} does not exist.") from None
+    except OSError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"The model {model} is not a folder, and could not be fetched from the hub: {reason}") from None
+
+
+class ModelFolder:
+    def __init__(self, model: str | Path) -> None:
+        self.path = locate(model)
+        if not (self.path / CONFIG).is_file():
+            raise UserError(f"{self.path} is not a HuggingFace model folder: it has no {CONFIG}.")
+        self.config = read_json(self.path / CONFIG)
+        self.tied = bool(self.config.get("tie_word_embeddings"))
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """Every tensor in the folder, known from the files' headers alone."""
+        # The order of preference is that of transformers.
+        files = ["model.safetensors"]
+        if not (self.path / files[0]).exists():
+            if not (self.path / INDEX).exists():
+                raise UserError(f"{self.path} has neither {files[0]} nor {INDEX}. Tandem reads only safetensors.")
+            files = sorted(set(read_json(self.path / INDEX).get("weight_map", {}).values()))
+        stored = {}
+        for file in (self.path / name for name in files):
+            try:
+                with safe_open(file, "numpy") as opened:
+                    for name in opened.offset_keys():
+                        view = opened.get_slice(name)
+                        stored[name] = Stored(file, view.get_dtype(), tuple(view.get_shape()))
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"Cannot read {file}: {error}") from None
+        return stored
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The tensors that a loader reads."""
+        return {name: tensor.shape for name, tensor in self.stored.items() if not is_derived(name, self.tied)}
+
+    def dtype(self, name: str) -> np.dtype:
+        if self.stored[name].dtype not in FLOAT_DTYPES:
+            raise UserError(f"{name} in {self.path} has the unsupported dtype {self.stored[name].dtype}.")
+        return FLOAT_DTYPES[self.stored[name].dtype]
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        # Opening anew unmaps the file after each read, so the pages do not add up to the whole model.
+        with safe_open(self.stored[name].file, "numpy") as opened:
+            return opened.get_slice(name)[index] if index else opened.get_tensor(name)
+
+    def checked_table(self) -> list[Parameter]:
+        """The model's parameters, having made sure that the folder holds exactly those."""
+        table = parameter_table(read_architecture(self.config))
+        check_tensors(str(self.path), self.shapes, tensor_shapes(table))
+        for name in self.shapes:
+            self.dtype(name)
+        if self.tied and HEAD in self.stored and not np.array_equal(self.read(HEAD), self.read(EMBEDDING), True):
+            raise UserError(f"{self.path} sets tie_word_embeddings, but its {HEAD} differs from its {EMBEDDING}.")
+        return table
+
+    def source_dtypes(self) -> dict[str, str]:
+        """What an export needs in order to look like this folder, a copy of a tied head included."""
+        return {name: self.dtype(name).name for name in self.stored if not is_derived(name, tied=False)}

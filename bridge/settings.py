@@ -1,0 +1,43 @@
+"""What all sections of the configuration share, and the `[weights]` section."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from bridge.network import check_address
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Anchored:
+    """Marks a setting that may name a file. `resolve` makes it absolute, given the folder it is relative to."""
+
+    resolve: Callable[[str, Path], str]
+
+
+def absolute(value: str, base: Path) -> str:
+    return os.path.abspath(base / Path(value).expanduser())  # noqa: PTH100 (resolving links would leave a venv)
+
+
+def absolute_if_present(value: str, base: Path) -> str:
+    """For a setting that is a path only if one exists: otherwise it is a hub name or a program."""
+    path = absolute(value, base)
+    return path if Path(path).exists() else value
+
+
+Address = Annotated[str, AfterValidator(check_address)]
+
+
+class WeightSettings(Section):
+    listen: Address = "127.0.0.1:7700"
+    """Where the trainer publishes weights and servers register."""
+
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """What versions are cast to. The trainer's forward pass uses the same bits."""
