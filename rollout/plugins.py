@@ -1,0 +1,83 @@
+"""Finds and calls users' functions."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from bridge.errors import UserError, suggestion
+from bridge.settings import absolute
+
+
+def _split(path: str) -> tuple[str, str]:
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    return module, name
+
+
+def anchor_plugin(path: str, base: Path) -> str:
+    module, name = _split(path)
+    return f"{absolute(module, base)}:{name}" if module.endswith(".py") else path
+
+
+@cache
+def _import_file(file: Path) -> ModuleType:
+    # The name keeps two files called reward.py apart, and neither shadows an installed package.
+    spec = importlib.util.spec_from_file_location(f"{file.stem}_{xxh3_64_hexdigest(bytes(file))}", file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # So that it can import the files beside it.
+    spec.loader.exec_module(module)
+    return module
+
+
+def describe_failure(error: BaseException) -> str:
+    """The exception, and the innermost line that was not the import machinery's."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in frame.filename]
+    frames = [frame for frame in frames if frame.filename != __file__]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def load_function(path: str) -> Callable[..., Any]:
+    """The function that `package.module.name` or `file.py:name` names."""
+    source, name = _split(path)
+    if not source or not name.isidentifier() or path.endswith(".py"):
+        raise UserError(f"{path!r} does not name a function. Write file.py:name or package.module.name.")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UserError(f"Cannot load {path}: the file {source} does not exist.")
+    try:
+        module = _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise UserError(f"Cannot load {path}: {describe_failure(error)}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        known = (key for key, value in vars(module).items() if callable(value))
+        raise UserError(f"Cannot load {path}: {source} has no function {name}.{suggestion(name, known)}")
+    return function
+
+
+def check_signature(path: str, *parameters: str) -> None:
+    signature = inspect.signature(load_function(path))
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise UserError(f"{path} must take ({', '.join(parameters)}), but it takes {signature}.") from None
+
+
+async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A synchronous plugin runs in a thread, so that it does not hold up other episodes."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    result = await asyncio.to_thread(function, *arguments)
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,1 @@
+"""`tandem serve`: vLLM behind the rollout service. Needs the `server` extra."""

@@ -1,0 +1,63 @@
+"""vLLM's CPU platform, with plain torch in place of the kernels that only the CPU build compiles."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from rollout.server.cpu import attention, batch, sampling
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+KERNELS = {
+    "init_cpu_memory_env": lambda numa_nodes: None,
+    "get_scheduler_metadata": attention.group_requests,
+    "cpu_attn_reshape_and_cache": attention.write_cache,
+    "cpu_attention_with_kv_cache": attention.attend,
+    "gather_block_table_cpu": batch.gather_block_table,
+    "compute_slot_mapping_cpu": batch.fill_slots,
+    "prepare_prefill_inputs_cpu": batch.fill_prefill_tokens,
+    "prepare_pos_seq_lens_cpu": batch.fill_positions,
+    "combine_sampled_and_draft_tokens_cpu": batch.fill_decode_tokens,
+    "get_prompt_logprobs_token_ids_cpu": batch.next_prompt_tokens,
+    "post_update_cpu": batch.record_step,
+    "gumbel_sample_cpu": sampling.sample,
+    "apply_logit_bias_cpu": sampling.constrain,
+}
+
+
+class TorchCpuPlatform(CpuPlatform):
+    # The default, inductor, calls a C++ compiler during the first request.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        # On x86 vLLM demands triton-cpu, and on Arm more compiled kernels. An unknown CPU gets the portable paths.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        # The other runner prepares its batches with Triton.
+        return True
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        # Attributes, not registered operators: eager mode needs no schemas, and a kernel may return any object.
+        for name, kernel in KERNELS.items():
+            setattr(torch.ops._C, name, kernel)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.model_config is not None and not vllm_config.model_config.enforce_eager:
+            raise ValueError("Without an accelerator, vLLM needs enforce_eager=True (--enforce-eager).")
+        # Binding reserves cores, which a small machine cannot spare.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        executor = vllm_config.parallel_config.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        # vLLM swaps "uni" for "mp" only to bind threads; the extra process would import everything again.
+        vllm_config.parallel_config.distributed_executor_backend = executor
+        # Norms, activations and rotary embeddings then use their torch definitions.
+        vllm_config.compilation_config.custom_ops = ["none"]

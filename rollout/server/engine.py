@@ -1,0 +1,142 @@
+"""One vLLM engine: token ids in and out, and weights swapped while it runs."""
+
+import asyncio
+import dataclasses
+import os
+import tempfile
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import WeightTransferConfig
+from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+from vllm.exceptions import VLLMClientError
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from bridge.errors import UserError, suggestion
+from bridge.store import NO_VERSION, Version
+from bridge.v1 import weights_pb2
+from rollout.server.plugin import TRANSFER_BACKEND
+from rollout.server.settings import EngineSettings
+from rollout.settings import check_temperature
+from rollout.v1 import rollout_pb2 as wire
+
+CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2 * 2**30, "block_size": 32}
+ACCELERATOR_ARGUMENTS = {"dtype": "bfloat16"}
+FINISH_REASONS = {"stop": wire.FINISH_REASON_STOP, "length": wire.FINISH_REASON_LENGTH}
+
+
+def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dict[str, Any]:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for name in settings.engine_args.keys() - known:
+        raise UserError(f"vLLM has no engine argument {name}.{suggestion(name, known)}")
+    return {
+        **(CPU_ARGUMENTS if on_cpu else ACCELERATOR_ARGUMENTS),
+        "disable_log_stats": True,
+        "max_model_len": -1,  # The model's own, or as much of it as the cache holds.
+        **settings.model_dump(
+            include={"tensor_parallel_size", "max_model_len", "gpu_memory_utilization"}, exclude_none=True
+        ),
+        **settings.engine_args,
+        "model": str(model),
+        # The trainer's logits are float32 too.
+        "hf_overrides": {"head_dtype": "float32", **settings.engine_args.get("hf_overrides", {})},
+        # Otherwise logprobs ignore the temperature, and the model's generation config supplies sampling defaults.
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "weight_transfer_config": WeightTransferConfig(backend=TRANSFER_BACKEND),
+    }
+
+
+def sampling_params(asked: wire.SamplingParams, room: int) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=min(asked.max_new_tokens, room) if asked.HasField("max_new_tokens") else room,
+        temperature=check_temperature(asked.temperature) if asked.HasField("temperature") else 1.0,
+        top_p=asked.top_p if asked.HasField("top_p") else 1.0,
+        top_k=min(asked.top_k, 2**31 - 1),
+        seed=asked.seed if asked.HasField("seed") else None,
+        stop_token_ids=list(asked.stop_token_ids),
+        ignore_eos=asked.ignore_eos,
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _tag(version: Version) -> str:
+    return f"{version.lineage}:{version.number}"
+
+
+def _untag(tag: str) -> weights_pb2.Version:
+    lineage, _, number = tag.rpartition(":")
+    return weights_pb2.Version(lineage=lineage, number=int(number))
+
+
+class Engine:
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+
+    @classmethod
+    async def start(cls, model: Path, settings: EngineSettings) -> "Engine":
+        on_cpu = current_platform.is_cpu()
+        arguments = engine_arguments(model, settings, on_cpu)
+        if on_cpu:
+            # The kernels are many small operations, which lose more to a second thread than they gain.
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
+        try:
+            engine = cls(AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)))
+        except (ValueError, RuntimeError, VLLMClientError) as error:
+            raise UserError(f"vLLM could not start: {error}") from error
+        await engine.rename(NO_VERSION)
+        return engine
+
+    async def generate(self, tokens: list[int], asked: wire.SamplingParams) -> wire.GenerateResponse:
+        """Raises `UserError` for a request that cannot be answered."""
+        context = self._llm.model_config.max_model_len
+        if not 0 < len(tokens) < context:
+            raise UserError(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
+        try:
+            params = sampling_params(asked, context - len(tokens))
+            [output] = [out async for out in self._llm.generate({"prompt_token_ids": tokens}, params, uuid.uuid4().hex)]
+        except (ValueError, VLLMClientError) as error:
+            raise UserError(str(error)) from error
+        [done] = output.outputs
+        return wire.GenerateResponse(
+            tokens=done.token_ids,
+            log_probs=[step[token].logprob for step, token in zip(done.logprobs, done.token_ids, strict=True)],
+            finish_reason=FINISH_REASONS.get(done.finish_reason, wire.FINISH_REASON_ABORT),
+            weight_versions=[
+                wire.VersionSpan(version=_untag(span.version), start=span.start, end=span.end)
+                for span in done.weight_versions or ()
+            ],
+        )
+
+    async def rename(self, version: Version) -> None:
+        """Give the weights already loaded a new version."""
+        await self._llm.update_weight_version(_tag(version))
+
+    async def load(self, weights: Mapping[str, np.ndarray], version: Version) -> None:
+        """Swap in every tensor. vLLM cannot roll back, so after a failure the engine stays paused for good."""
+        with tempfile.NamedTemporaryFile(prefix="tandem-", suffix=".safetensors") as file:
+            await asyncio.to_thread(save_file, dict(weights), file.name)
+            # Running requests keep their tokens, and compute their cache again under the new weights.
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
+            await self._llm.start_weight_update()
+            await self._llm.update_weights(WeightTransferUpdateRequest({"path": file.name}))
+            await self._llm.finish_weight_update(_tag(version))
+            await self._llm.resume_generation()
+
+    async def watch(self) -> None:
+        """Raises once the engine's process has died."""
+        while True:
+            await self._llm.check_health()
+            await asyncio.sleep(1)
+
+    def close(self) -> None:
+        self._llm.shutdown()

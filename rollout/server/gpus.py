@@ -1,0 +1,27 @@
+"""Finds this machine's NVIDIA GPUs without taking any of their memory."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from bridge.errors import UserError
+
+
+def visible_gpus() -> list[str]:
+    """Each as CUDA_VISIBLE_DEVICES would name it."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
+    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not present:
+        return present
+    return [name for name in map(str.strip, chosen.split(",")) if name in present or name.startswith(("GPU-", "MIG-"))]
+
+
+def select_gpus(indices: Sequence[int], gpus: Sequence[str] | None = None) -> list[str]:
+    gpus = visible_gpus() if gpus is None else gpus
+    if max(indices) >= len(gpus) or len(set(indices)) < len(indices):
+        raise UserError(f"devices = {list(indices)} must name different GPUs among the {len(gpus)} that are visible.")
+    return [gpus[index] for index in indices]

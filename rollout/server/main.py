@@ -1,0 +1,97 @@
+"""The life of a server process: start the engine, answer, follow the weights, register, stop."""
+
+import asyncio
+import logging
+import os
+import signal
+from contextlib import AsyncExitStack
+from importlib.util import find_spec
+
+import grpc
+
+from bridge import network
+from bridge.errors import UserError
+from bridge.huggingface import ModelFolder
+from rollout.server.follower import Follower
+from rollout.server.gpus import select_gpus
+from rollout.server.service import RolloutService
+from rollout.server.settings import ServeSettings
+from rollout.v1.rollout_pb2 import RegisterRequest
+from rollout.v1.rollout_pb2_grpc import RegistryServiceStub
+
+log = logging.getLogger(__name__)
+
+REGISTER_SECONDS = 1.0
+# vLLM reads these when it is imported.
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+}
+
+
+def serve(model: str, settings: ServeSettings) -> None:
+    """Run until a signal arrives or the engine dies."""
+    if find_spec("vllm") is None:
+        raise UserError("Serving needs vLLM. Install Tandem with its `server` extra.")
+    network.check_exposure(settings.listen, settings.insecure)
+    if (settings.trainer or settings.weights) and network.is_wildcard(settings.advertise or settings.listen):
+        raise UserError(f"The trainer cannot dial {settings.advertise or settings.listen}. Give --advertise HOST:PORT.")
+    # The engine takes a while to start, and a taken port should be reported before that.
+    network.Server(settings.listen, {}, settings.insecure).close()
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # A process forked after gRPC has started can hang.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if settings.devices:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(select_gpus(settings.devices))
+    with asyncio.Runner() as runner:
+        # Not `runner.run`, which would hold back Ctrl-C until the engine has started.
+        runner.get_loop().run_until_complete(_serve(ModelFolder(model), settings))
+
+
+async def _serve(model: ModelFolder, settings: ServeSettings) -> None:
+    log.info("Starting vLLM on %s.", model.path)
+    from rollout.server.engine import Engine
+
+    async with AsyncExitStack() as stack:
+        engine = await Engine.start(model.path, settings)
+        stack.callback(engine.close)
+        follower = Follower(engine, model, settings.weights) if settings.weights else None
+        services = RolloutService(engine, follower).as_services()
+        server, address = await network.start_async_server(settings.listen, services, settings.insecure)
+        stack.push_async_callback(server.stop, None)
+
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        tasks = [asyncio.create_task(stop.wait()), asyncio.create_task(engine.watch())]
+        if follower:
+            tasks.append(asyncio.create_task(follower.run()))
+        if trainer := settings.trainer or settings.weights:
+            tasks.append(asyncio.create_task(_register(trainer, settings.advertise or address, bool(settings.trainer))))
+        for task in tasks:
+            stack.callback(task.cancel)
+        log.info("Listening on %s.", address)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not stop.is_set():
+            done.pop().result()
+
+
+async def _register(trainer: str, address: str, must_be_trainer: bool) -> None:
+    """Keep offering this server, so that the trainer may start later, or start again."""
+    # A plain weight service has no registry, and the follower already reports a source that is down.
+    quiet = () if must_be_trainer else (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAVAILABLE)
+    last = None
+    async with grpc.aio.insecure_channel(trainer, network.channel_options()) as channel:
+        registry = RegistryServiceStub(channel)
+        while True:
+            try:
+                await registry.Register(RegisterRequest(address=address), metadata=network.token_metadata(), timeout=10)
+                last = None
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in (last, *quiet):
+                    log.warning("Cannot register with %s: %s", trainer, error.details())
+                last = error.code()
+            await asyncio.sleep(REGISTER_SECONDS)

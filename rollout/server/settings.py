@@ -1,0 +1,62 @@
+"""The `[server]` section, and the flags of `tandem serve`. Importing this needs no vLLM."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from bridge.settings import Address, Anchored, Section, absolute_if_present
+
+# Training would silently go wrong with other values.
+RESERVED_ENGINE_ARGS = ("model", "load_format", "logprobs_mode", "weight_transfer_config", "generation_config")
+
+
+class EngineSettings(Section):
+    devices: list[NonNegativeInt] | None = Field(None, min_length=1)
+    """Which of the visible GPUs to serve on, counted from 0."""
+
+    tensor_parallel_size: PositiveInt = 1
+    """How many devices each server spreads the model over."""
+
+    max_model_len: PositiveInt | None = None
+    """The most tokens in a prompt and its response. By default the model's own limit, or as many as fit in memory."""
+
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    """The share of each GPU's memory that vLLM takes."""
+
+    engine_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for vLLM's engine, by their Python names."""
+
+    @field_validator("engine_args")
+    @classmethod
+    def _not_reserved(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name in arguments:
+            if name in RESERVED_ENGINE_ARGS:
+                raise ValueError(f"Tandem sets {name} itself")
+            if name in EngineSettings.model_fields:
+                raise ValueError(f"{name} is a setting of its own, beside engine_args")
+        return arguments
+
+
+class ServerSettings(EngineSettings):
+    count: NonNegativeInt | None = None
+    """How many servers `tandem run` starts. By default one, or as many as fill half of the GPUs."""
+
+    python: Annotated[str | None, Anchored(absolute_if_present)] = None
+    """The Python of another environment, which has the server extra."""
+
+
+class ServeSettings(EngineSettings):
+    weights: Address | None = None
+    """HOST:PORT of the weight service to follow. Without it, the model is frozen."""
+
+    listen: Address = "127.0.0.1:0"
+    """Where to answer. Port 0 picks a free one."""
+
+    trainer: Address | None = None
+    """The trainer to register with. By default --weights, when that is a trainer."""
+
+    advertise: Address | None = None
+    """The address at which the trainer can reach this server. By default --listen."""
+
+    insecure: bool = False
+    """Allow listening beyond loopback without a token in TANDEM_TOKEN."""
