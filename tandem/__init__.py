@@ -1,0 +1,1 @@
+"""The `tandem` command: configuration, the loop that joins trainer and servers, the launcher and reports."""

@@ -1,0 +1,156 @@
+"""The command line. Each command imports what it needs late, so that a host needs only its own extra."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic_settings import CliSettingsSource, SettingsError
+
+from bridge.errors import UserError, suggestion
+from bridge.settings import Section
+from rollout.server.settings import ServeSettings
+from tandem.config import RunConfig, load_config, setting_names, validate
+from tandem.progress import show_logs
+
+log = logging.getLogger(__name__)
+
+# Libraries read these when they are imported, and child processes inherit them.
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+# transformers would tell a trainer-only host that it lacks torch. gRPC would log what Tandem reports itself.
+QUIET = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "GRPC_VERBOSITY": "NONE"}
+
+
+def _need_trainer() -> None:
+    if not all(find_spec(package) for package in ("jax", "flax", "optax", "orbax")):
+        raise UserError("This command needs JAX and Orbax. Install Tandem with its `trainer` extra.")
+
+
+def _train(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    config = load_config(args.CONFIG, flags)
+    _need_trainer()
+    from tandem.job import run_job
+
+    run_job(config, start_servers=args.command == "run")
+
+
+def _serve(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    settings = validate(ServeSettings, flags)
+    if args.exit_with_stdin:
+        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+    from rollout.server.main import serve
+
+    serve(args.MODEL, settings)
+
+
+def _stop_when_stdin_closes() -> None:
+    """The launcher holds the other end, so this stops its servers even if it is killed outright."""
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    os.killpg(os.getpid(), signal.SIGTERM)
+
+
+def _convert(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    _need_trainer()
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the accelerator.
+    from bridge.convert.folders import convert
+
+    convert(args.SRC, args.DST, step=args.step, dtype=args.dtype, shard_size=args.max_shard_size)
+    log.info("Wrote %s.", args.DST)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _add_flag(parser: Any, *names: str, **options: Any) -> Any:
+    if options.get("metavar") == "bool":
+        options |= {"nargs": "?", "const": "true"}  # Both `--insecure` and `--insecure false`.
+    return parser.add_argument(*names, **options)
+
+
+def _add_settings(parser: argparse.ArgumentParser, section: type[Section]) -> None:
+    source: Any = CliSettingsSource(
+        section,  # type: ignore[arg-type]
+        root_parser=parser,
+        add_argument_method=_add_flag,
+        cli_kebab_case=True,
+        cli_hide_none_type=True,
+    )
+    parser.set_defaults(source=source, settings=list(setting_names(section)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("tandem", description="Reinforcement learning on language models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=version("tandem-rl"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, handler: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(handler=handler, source=None, settings=["step", "dtype", "max_shard_size"])
+        return added
+
+    for name, summary in (
+        ("run", "Start servers and trainer on this machine, train, export, and stop everything."),
+        ("train", "Run the trainer alone. Servers join when they like."),
+    ):
+        training = command(name, _train, summary)
+        training.add_argument("CONFIG", type=Path, help="A TOML file. Any setting in it can also be given as a flag.")
+        _add_settings(training, RunConfig)
+
+    serve = command("serve", _serve, "Run one vLLM server that follows a trainer's weights.")
+    serve.add_argument("MODEL", help="A HuggingFace folder or hub name. It answers until there is a version.")
+    serve.add_argument("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
+    _add_settings(serve, ServeSettings)
+
+    convert = command("convert-checkpoint", _convert, "Convert a checkpoint to a HuggingFace folder, or the reverse.")
+    convert.add_argument("SRC", help="A checkpoint, a run folder, or a HuggingFace folder or hub name.")
+    convert.add_argument("DST", type=Path, help="The folder to create.")
+    convert.add_argument("--step", type=int, help="Which checkpoint of a run folder. By default the newest.")
+    convert.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="By default the source model's.")
+    convert.add_argument("--max-shard-size", default="2GB", help="The size of a safetensors file. Default: 2GB.")
+    return parser
+
+
+def _with_hyphens(argument: str) -> str:
+    """A flag may be spelt as its key in the file is."""
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if argument.startswith("--") else argument
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The command's own arguments, and its settings as a nested dictionary."""
+    args, unknown = _parser().parse_known_args([_with_hyphens(argument) for argument in argv])
+    if unknown:
+        flag = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+        known = [_with_hyphens(f"--{name}") for name in args.settings]
+        raise UserError(f"`tandem {args.command}` does not take {flag}.{suggestion(flag, known)}")
+    try:
+        return args, args.source(parsed_args=argparse.Namespace(**vars(args)))() if args.source else {}
+    except SettingsError as error:
+        raise UserError(f"A flag's value could not be read: {error}") from None
+
+
+def main() -> None:
+    os.environ.update(QUIET | os.environ | NO_TELEMETRY)
+    show_logs()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # Unwinds, so children are stopped.
+    try:
+        args, flags = parse(sys.argv[1:])
+        args.handler(args, flags)
+    except (UserError, OSError) as error:
+        print(f"tandem: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("tandem: interrupted.", file=sys.stderr)
+        sys.exit(130)

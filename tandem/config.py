@@ -1,0 +1,107 @@
+"""A run's settings: a TOML file, overridden by flags."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, NonNegativeInt, ValidationError
+
+from bridge.errors import UserError, suggestion
+from bridge.settings import Anchored, Section, WeightSettings, absolute
+from rollout.server.settings import ServerSettings
+from rollout.settings import DataSettings, EvalSettings, ModelSettings, RolloutSettings
+from trainer_jax.settings import AlgorithmSettings, TrainerSettings
+
+S = TypeVar("S", bound=Section)
+
+
+class RunConfig(Section):
+    run_dir: Annotated[str, Anchored(absolute)]
+    """The folder for metrics, samples, checkpoints and the final model. A run found there is resumed."""
+
+    seed: NonNegativeInt = 0
+    """Sets the order of the prompts and every sample's draw."""
+
+    insecure: bool = False
+    """Allow listening beyond loopback without a token in TANDEM_TOKEN."""
+
+    model: ModelSettings
+    data: DataSettings
+    rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    server: ServerSettings = Field(default_factory=ServerSettings)
+    algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
+    trainer: TrainerSettings = Field(default_factory=TrainerSettings)
+    weights: WeightSettings = Field(default_factory=WeightSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+
+
+def _subsections(section: type[Section]) -> dict[str, type[Section]]:
+    kinds = {name: field.annotation for name, field in section.model_fields.items()}
+    return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
+
+
+def setting_names(section: type[Section], prefix: str = "") -> Iterator[str]:
+    """Every dotted name, those of sections included."""
+    yield from (prefix + name for name in section.model_fields)
+    for name, subsection in _subsections(section).items():
+        yield from setting_names(subsection, f"{prefix}{name}.")
+
+
+def _anchor(section: type[Section], values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Make paths absolute. An absent section becomes empty, so that an error names the very key that is missing."""
+    anchored = dict(values)
+    for name, subsection in _subsections(section).items():
+        if isinstance(values.get(name, {}), Mapping):
+            anchored[name] = _anchor(subsection, values.get(name, {}), base)
+    for name, field in section.model_fields.items():
+        for marker in field.metadata:
+            if isinstance(marker, Anchored) and isinstance(values.get(name), str) and values[name]:
+                anchored[name] = marker.resolve(values[name], base)
+    return anchored
+
+
+def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**below, **above}
+    for name, value in above.items():
+        if isinstance(value, Mapping) and name in below:
+            if isinstance(below[name], Mapping):
+                merged[name] = _overlay(below[name], value)
+            elif not value:
+                merged[name] = below[name]  # Not a section at all, which validation will report.
+    return merged
+
+
+def _explain(problem: Any, section: type[Section]) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        known = list(setting_names(section))
+        misplaced = [other for other in known if other.rpartition(".")[2] == problem["loc"][-1]]
+        return f"{name} is not a setting." + (
+            f" Did you mean {' or '.join(misplaced)}?" if misplaced else suggestion(name, known)
+        )
+    if problem["type"] == "missing":
+        return f"{name} is required."
+    return f"{name} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+
+
+def validate(section: type[S], values: Mapping[str, Any]) -> S:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise UserError(" ".join(_explain(problem, section) for problem in error.errors())) from None
+
+
+def load_config(path: Path, flags: Mapping[str, Any]) -> RunConfig:
+    """Paths in the file are relative to it, and those in flags to the working folder."""
+    try:
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    values = _overlay(_anchor(RunConfig, written, path.absolute().parent), _anchor(RunConfig, flags, Path.cwd()))
+    config = validate(RunConfig, values)
+    if not config.rollout.custom_rm_path:
+        raise UserError("rollout.custom_rm_path is required: it names the reward function, as file.py:name.")
+    return config

@@ -1,0 +1,103 @@
+"""The folder that a run writes, and resumes from."""
+
+import json
+import math
+import shutil
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from bridge.errors import UserError
+from bridge.huggingface import read_json
+from rollout.sample import Sample
+from tandem.config import RunConfig
+
+FORMAT_VERSION = 1
+# What a run overwrites or prunes. In a folder that is not yet a run, these are somebody else's.
+OWNED = ("config.toml", "metrics.jsonl", "rollouts", "evals", "checkpoints", "model")
+
+
+def _replace(path: Path, text: str) -> None:
+    """A kill leaves either the old content or the new."""
+    path.parent.mkdir(exist_ok=True)
+    scratch = path.with_name(f".{path.name}.tmp")
+    scratch.write_text(text, encoding="utf-8")
+    scratch.replace(path)
+
+
+def _without_none(value: Any) -> Any:
+    """TOML has no null. A setting left out reads back as None."""
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return value
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoints, self.model, self.logs = (self.path / name for name in ("checkpoints", "model", "logs"))
+        self._metrics, self._config, self._marker = (
+            self.path / n for n in ("metrics.jsonl", "config.toml", "run.json")
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Create the folder or check the one that exists, and keep other trainers out of it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not self._marker.exists():
+            for name in (name for name in OWNED if (self.path / name).exists()):
+                raise UserError(f"{self.path} is not a run folder, and its {name} would be lost. Use a new run_dir.")
+            _replace(self._marker, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+        if (found := read_json(self._marker).get("format_version")) != FORMAT_VERSION:
+            raise UserError(f"{self.path} has run format {found}, and this Tandem reads {FORMAT_VERSION}. Upgrade it.")
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another trainer is using {self.path}.") from None
+        with lock:
+            yield
+
+    def earlier_model(self) -> str | None:
+        """The model path that the run was last started with."""
+        if not self._config.exists():
+            return None
+        try:
+            return tomllib.loads(self._config.read_text(encoding="utf-8-sig")).get("model", {}).get("path")
+        except ValueError as error:
+            raise UserError(f"{self._config} is not valid TOML in UTF-8: {error}") from None
+
+    def write_config(self, config: RunConfig) -> None:
+        _replace(self._config, tomli_w.dumps(_without_none(config.model_dump())))
+
+    def rewind(self, step: int) -> None:
+        """Drop the record of the steps after `step`, which are about to run again. At 0, drop it all."""
+        last = step or -1
+        if self._metrics.exists():
+            lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
+            # A line without its end was being written when the run was killed.
+            kept = (line for line in lines if line.endswith("\n") and line.strip() and json.loads(line)["step"] <= last)
+            _replace(self._metrics, "".join(kept))
+        for file in (*self.path.glob("rollouts/*.jsonl"), *self.path.glob("evals/*.jsonl")):
+            if file.stem.isdecimal() and int(file.stem) > last:
+                file.unlink()
+        for unfinished in (*self.checkpoints.glob("*.orbax-checkpoint-tmp*"), *self.path.glob(".model-*")):
+            shutil.rmtree(unfinished)
+
+    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def write_samples(self, kind: str, step: int, samples: Sequence[Sample]) -> None:
+        _replace(self.path / kind / f"{step}.jsonl", "".join(f"{sample.to_json()}\n" for sample in samples))
+
+    def read_samples(self, kind: str, step: int) -> list[Sample]:
+        """Empty if that step has none."""
+        file = self.path / kind / f"{step}.jsonl"
+        lines = file.read_bytes().splitlines() if file.exists() else []
+        return [Sample.from_dict(json.loads(line)) for line in lines]
