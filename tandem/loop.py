@@ -36,6 +36,8 @@ class Loop:
         ended, sent = time.monotonic(), 0
         for step in range(start + 1, settings.steps + 1):
             samples = self.experience.next_step(version)
+            # Servers pull between a publish and the next samples, so this is the one moment with none under way.
+            sync_bytes, sent = self.service.bytes_sent - sent, self.service.bytes_sent
             self.run.write_samples("rollouts", step, samples)
 
             self.progress.waiting("the training step")
@@ -45,10 +47,10 @@ class Loop:
             last = step == settings.steps
             if self.experience.eval_tasks and (last or step % (self.config.eval.every or settings.steps) == 0):
                 metrics |= self.evaluate(version)
-            now, total = time.monotonic(), self.service.bytes_sent
+            now = time.monotonic()
             # Recorded before the save: a resumed run drops the lines after its checkpoint, but cannot add any.
-            self.record(metrics | {"step_seconds": now - ended, "sync_bytes": total - sent})
-            ended, sent = now, total
+            self.record(metrics | {"step_seconds": now - ended, "sync_bytes": sync_bytes})
+            ended = now
             if last or step % settings.save_every == 0:
                 self.progress.waiting("the checkpoint")
                 self.trainer.save(self.run.checkpoints / str(step), self.model_files, step, self.experience.tasks_taken)

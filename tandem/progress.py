@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -53,7 +53,8 @@ class Progress:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        with Live(self._spinner, console=console, transient=True, refresh_per_second=4):
+        live = Live(self._spinner, console=console, transient=True, refresh_per_second=4)
+        with live if console.is_terminal else nullcontext():
             yield
 
     def _summary(self) -> str:

@@ -100,10 +100,12 @@ class Decoder(nnx.Module):
         tokens: Int[Array, "rows tokens"],
         positions: Int[Array, "rows tokens"],
         segments: Int[Array, "rows tokens"],
+        branches: Int[Array, "rows tokens"],
     ) -> Hidden:
-        """A row packs several sequences. A token sees itself and the earlier tokens of its own segment."""
+        """A token sees itself and the earlier tokens of its segment that are on its own branch or on branch 0."""
         by = rotation(self.model.rope, self.model.head_dim, positions)
-        visible = jnp.tril(segments[:, :, None] == segments[:, None, :])[:, None]
+        related = (branches[:, :, None] == branches[:, None, :]) | (branches[:, None, :] == 0)
+        visible = jnp.tril(related & (segments[:, :, None] == segments[:, None, :]))[:, None]
 
         def run(x: Hidden, layer: Layer) -> tuple[Hidden, None]:
             return self._by_rows(jax.tree.map(self._gather, layer)(x, by, visible)), None

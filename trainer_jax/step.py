@@ -33,8 +33,8 @@ def accumulate(
 ) -> Totals:
     def loss_of(params: Params) -> tuple[Array, Array]:
         model = decoder(params)
-        log_probs = model.log_probs(model(batch.tokens, batch.positions, batch.segments), batch.targets, temperature)
-        log_probs = jnp.where(batch.weights > 0, log_probs, 0)
+        hidden = model(batch.tokens, batch.positions, batch.segments, batch.branches)
+        log_probs = jnp.where(batch.weights > 0, model.log_probs(hidden, batch.targets, temperature), 0)
         losses = algorithm.token_loss(log_probs, batch.sampler_log_probs, batch.advantages)
         return (losses * batch.weights).sum(), jnp.abs(log_probs - batch.sampler_log_probs).sum()
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
-from orbax.checkpoint.serialization import ts_utils
+from orbax.checkpoint._src.serialization import tensorstore_utils as ts_utils  # Its public twins are deprecated.
 
 from bridge.huggingface import ModelFolder
 from bridge.names import Parameter, Shape
@@ -48,22 +48,27 @@ class _Writer(ocp.type_handlers.NumpyHandler):
         return []
 
 
-class _Opener(ocp.type_handlers.NumpyHandler):
+class _Opening:
     """Restores each array as an open TensorStore, which reads only what is indexed."""
 
-    def __init__(self, typestr: str) -> None:
-        super().__init__()
-        self._typestr = typestr
-
-    def typestr(self) -> str:
-        return self._typestr
-
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[Any]:
-        specs = (ts_utils.build_array_read_spec(info, use_ocdbt=info.is_ocdbt_checkpoint) for info in infos)
-        return [await tensorstore.open(spec.json, open=True) for spec in specs]
+        stores = []
+        for info in infos:
+            spec = ts_utils.build_array_read_spec(info, use_ocdbt=info.is_ocdbt_checkpoint)
+            stores.append(await tensorstore.open(spec.json, open=True, context=info.ts_context))
+        return stores
 
 
-WRITING = ocp.type_handlers.create_type_handler_registry((Unread, _Writer()))
-OPENING = ocp.type_handlers.create_type_handler_registry(
-    (np.ndarray, _Opener("np.ndarray")), (jax.Array, _Opener("jax.Array"))
+class _NumpyOpener(_Opening, ocp.type_handlers.NumpyHandler):
+    """For a converted model."""
+
+
+class _ArrayOpener(_Opening, ocp.type_handlers.ArrayHandler):
+    """For what a trainer saved."""
+
+
+# Orbax warns about a registry that cannot handle JAX's arrays.
+WRITING = ocp.type_handlers.create_type_handler_registry(
+    (Unread, _Writer()), (jax.Array, ocp.type_handlers.ArrayHandler())
 )
+OPENING = ocp.type_handlers.create_type_handler_registry((np.ndarray, _NumpyOpener()), (jax.Array, _ArrayOpener()))

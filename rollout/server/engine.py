@@ -15,6 +15,7 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import WeightTransferConfig
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -103,7 +104,7 @@ class Engine:
             raise UserError(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
         try:
             params = sampling_params(asked, context - len(tokens))
-            [output] = [out async for out in self._llm.generate({"prompt_token_ids": tokens}, params, uuid.uuid4().hex)]
+            [output] = [out async for out in self._llm.generate(tokens_input(tokens), params, uuid.uuid4().hex)]
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
         [done] = output.outputs

@@ -1,0 +1,68 @@
+import threading
+
+import grpc
+import pytest
+
+from bridge import WeightClient, network, serve_weights
+from bridge.errors import UserError
+from bridge.service import WeightService
+from rollout.pool import ServerPool
+from tests import rpcs
+from tests.link import Link
+from tests.states import random_state
+
+
+def test_a_generic_client_finds_health_and_methods(server):
+    with grpc.insecure_channel(server.address) as channel:
+        assert rpcs.is_serving(channel, "")
+        assert rpcs.is_serving(channel, "bridge.v1.WeightService")
+        assert {"/bridge.v1.WeightService/GetVersion", "/bridge.v1.WeightService/PullIfNewer"} < rpcs.list_methods(
+            channel
+        )
+
+
+def test_every_call_to_a_trainer_but_health_needs_the_token(store, monkeypatch):
+    monkeypatch.setenv("TANDEM_TOKEN", "secret")
+    services = {**WeightService(store).as_services(), **ServerPool().as_services()}
+    with network.Server("127.0.0.1:0", services) as server, grpc.insecure_channel(server.address) as channel:
+        expected = ["/bridge.v1.WeightService/PullIfNewer", "/rollout.v1.RegistryService/Register"]
+        rpcs.assert_all_but_health_need("secret", channel, expected)
+        with WeightClient(server.address) as client:
+            assert client.get_version() == -1
+        monkeypatch.setenv("TANDEM_TOKEN", "guess")
+        with WeightClient(server.address) as client, pytest.raises(PermissionError, match="TANDEM_TOKEN"):
+            client.pull()
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
+def test_listening_beyond_loopback_needs_a_token(store, address):
+    with pytest.raises(UserError, match="TANDEM_TOKEN"):
+        serve_weights(store, address)
+
+
+@pytest.mark.parametrize("address", ["7700", "localhost", "localhost:70000", "http://localhost:1", "unix:/x"])
+def test_an_address_must_be_host_and_port(address):
+    with pytest.raises(UserError, match="HOST:PORT"):
+        WeightClient(address)
+
+
+def test_a_taken_port_is_reported(store, server):
+    with pytest.raises(UserError, match="port is taken"):
+        serve_weights(store, server.address)
+
+
+def test_a_long_silence_is_survived_and_a_frozen_peer_is_not(store, monkeypatch):
+    monkeypatch.setattr(network, "PING_MS", 500)
+    with (
+        serve_weights(store, "127.0.0.1:0") as server,
+        Link(server.address) as link,
+        WeightClient(link.address) as client,
+    ):
+        threading.Timer(6, store.push, [random_state(0)]).start()
+        assert client.pull_if_newer(-1, wait=60) is not None
+        threading.Timer(0.2, link.flowing.clear).start()
+        watchdog = threading.Timer(30, link.flowing.set)  # Without keepalive the call then ends, and the test fails.
+        watchdog.start()
+        with pytest.raises(ConnectionError):
+            client.pull_if_newer(0, wait=1)
+        watchdog.cancel()

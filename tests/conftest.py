@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tandem.cli import NO_TELEMETRY
+
+# Before anything imports JAX, transformers or vLLM.
+os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", GRPC_ENABLE_FORK_SUPPORT="0")
+os.environ.pop("TANDEM_TOKEN", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a small random model, by its name in `tests.models.VARIANTS`. Do not write to it."""
+    from tests.models import write_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(variant="llama"):
+        return root / variant if (root / variant).exists() else write_model(root / variant, variant)
+
+    return folder

@@ -1,0 +1,35 @@
+"""How `tandem run` ends. `test_install.py` has it run to completion."""
+
+import pytest
+
+from tests.processes import Command, write_project
+
+
+@pytest.fixture
+def run(tiny, tmp_path):
+    write_project(tmp_path, tiny())
+    return lambda *flags: Command(tmp_path / "log", "run", "config.toml", "--trainer.steps", 10_000, *flags)
+
+
+def test_ctrl_c_leaves_no_child_behind(run):
+    with run() as command:
+        command.wait_for("step 2/")
+        assert len(command.survivors()) >= 3  # The trainer, the server and vLLM's engine.
+        command.press_ctrl_c()
+        assert "Traceback" not in command.finish(status=130)
+        assert command.survivors() == []
+
+
+def test_a_server_that_is_starting_does_not_outlive_a_killed_trainer(run):
+    with run() as command:
+        command.wait_for("a server to join")
+        command.descendants.update(command.process.children(recursive=True))
+        assert command.descendants
+        command.process.kill()
+        command.wait_for_no_survivors()
+
+
+def test_a_server_that_cannot_start_ends_the_run_with_its_reason(run):
+    with run("--server.engine-args", '{"max_num_seq": 4}') as command:
+        assert "Did you mean max_num_seqs?" in command.finish(status=2)
+        assert command.survivors() == []

@@ -1,0 +1,74 @@
+"""`tandem train` against a server that was there first."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.e2e.conftest import TOKEN
+from tests.processes import Command, assert_learnt, read_lines, write_project
+
+
+def train(folder, served, *flags):
+    arguments = ["train", "config.toml", "--weights.listen", served.source, *flags]
+    with Command(folder / "train.log", *arguments, TANDEM_TOKEN=TOKEN, JAX_NUM_CPU_DEVICES="2") as command:
+        return command.finish()
+
+
+@pytest.fixture(scope="module")
+def trained(servers, tmp_path_factory):
+    folder, served = tmp_path_factory.mktemp("project"), servers("qwen3")
+    write_project(folder, served.model)
+    return folder / "run", train(folder, served)
+
+
+def test_the_reward_rises_and_every_step_is_on_policy(trained):
+    run, output = trained
+    assert_learnt(run)
+    assert "Training on 2 x cpu" in output
+    assert "Held-out reward on 10 tasks" in output
+
+
+def test_the_rollouts_are_what_each_step_trained_on(trained):
+    run, _ = trained
+    for line in read_lines(run / "metrics.jsonl")[1:]:
+        samples = read_lines(run / "rollouts" / f"{line['step']}.jsonl")
+        assert len(samples) == 32
+        assert line["reward"] == pytest.approx(np.mean([sample["reward"] for sample in samples]))
+        assert line["trained_tokens"] == sum(sample["response_length"] for sample in samples)
+        assert {span["version"] for sample in samples for span in sample["weight_versions"]} == {line["step"] - 1}
+        assert line["sync_bytes"] > 0 or line["step"] == 1
+    first = read_lines(run / "rollouts" / "1.jsonl")
+    assert len({tuple(sample["tokens"]) for sample in first if sample["group_index"] == 0}) > 4
+    assert any(token >= len(models.WORDS) for sample in first for token in sample["tokens"])
+
+
+def test_the_exported_model_gives_the_replies_of_the_last_evaluation(trained):
+    run, _ = trained
+    exported = models.reference(run / "model")
+    for sample in read_lines(run / "evals" / "16.jsonl"):
+        length = sample["response_length"]
+        scores = models.response_log_probs(exported, sample["tokens"], length).detach()
+        np.testing.assert_allclose(sample["rollout_log_probs"], scores, atol=2e-4, rtol=0)
+
+
+def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained, servers, tmp_path):
+    original = trained[0]
+    run = shutil.copytree(original.parent, tmp_path / "project") / "run"
+    shutil.rmtree(run / "checkpoints" / "16")
+    assert "Resuming from step 8" in train(run.parent, servers("qwen3"))
+    assert_learnt(run)
+    assert (run / "checkpoints" / "16").is_dir()
+    for step in range(9, 17):
+        again, first = (
+            [s["tokens"] for s in read_lines(each / "rollouts" / f"{step}.jsonl")] for each in (run, original)
+        )
+        assert again == first
+
+
+def test_a_finished_run_is_not_trained_again(trained, servers):
+    run, _ = trained
+    before = (run / "metrics.jsonl").read_text()
+    assert "has reached step 16 already" in train(run.parent, servers("qwen3"))
+    assert (run / "metrics.jsonl").read_text() == before

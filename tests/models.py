@@ -1,0 +1,95 @@
+"""Small random models written by transformers, which is also the reference for what they compute."""
+
+import json
+import string
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+WORDS = ["<s>", "</s>", "<end>", "<unk>", "<user>", "<assistant>", *string.ascii_lowercase, *string.digits]
+BOS, EOS, END = 0, 1, 2
+VOCABULARY = 64  # Padded beyond the tokenizer, as real models are.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %} <{{ m.role }}> {{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %} <assistant>{% endif %}{{ ' ' + suffix if suffix }}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 128}
+VARIANTS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | ORIGINAL}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": False}),
+    "qwen2-yarn": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN | ORIGINAL}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 64}),
+    "qwen3-yarn": (
+        "qwen3",
+        {"head_dim": 32, "attention_bias": True, "rope_parameters": YARN | ORIGINAL | {"beta_fast": 8.0}},
+    ),
+}
+
+
+def random_model(variant, seed=0):
+    family, fields = VARIANTS[variant]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | fields)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms of one and biases of zero would hide a mix-up.
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.to(torch.bfloat16)
+
+
+def write_model(folder, variant="llama", seed=0, **saving):
+    random_model(variant, seed).save_pretrained(folder, **saving)
+    # Only the stop tokens of this file may reach the sampler.
+    leaks = {"do_sample": True, "top_k": 2, "top_p": 0.5, "temperature": 0.3, "repetition_penalty": 1.7}
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END], **leaks}))
+    words = Tokenizer(models.WordLevel({word: token for token, word in enumerate(WORDS)}, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    words.decoder = decoders.WordPiece(cleanup=False)
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE, **special).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def edit_config(folder, drop=(), **fields):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | fields))
+
+
+def reference(folder, weights=None):
+    """The model in float32, with some of its tensors replaced by `weights`."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for name, array in (weights or {}).items():
+        model.get_parameter(name).data.copy_(torch.from_numpy(array.astype(np.float32)))
+    return model
+
+
+def logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([list(tokens)])).logits[0].numpy()
+
+
+def response_log_probs(model, tokens, response_length, temperature=1.0):
+    """A torch tensor that can be differentiated."""
+    ids = torch.tensor(list(tokens))
+    scores = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1)
+    return scores.gather(1, ids[1:, None])[len(ids) - 1 - response_length :, 0]

@@ -1,0 +1,67 @@
+"""The pool against scripted servers. `tests/e2e` has it against real ones."""
+
+import asyncio
+from contextlib import ExitStack
+from functools import partial
+
+import grpc
+import pytest
+
+from bridge.errors import UserError
+from bridge.network import Server
+from bridge.service import to_wire
+from bridge.store import Version
+from rollout.pool import ServerPool
+from rollout.v1 import rollout_pb2 as wire
+from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, add_RolloutServiceServicer_to_server
+
+CURRENT = Version("this", 5)
+
+
+class Scripted(RolloutServiceServicer):
+    """Answers with `token`, from each of `versions` in turn and then from the last. A status code is a failure."""
+
+    def __init__(self, token, *versions):
+        self.token, self.versions = token, list(versions)
+
+    def Generate(self, request, context):
+        version = self.versions.pop(0) if len(self.versions) > 1 else self.versions[0]
+        if isinstance(version, grpc.StatusCode):
+            context.abort(version, "scripted failure")
+        yield wire.GenerateResponse(tokens=[self.token], log_probs=[-1])
+        spans = [wire.VersionSpan(version=to_wire(version), start=0, end=1)]
+        yield wire.GenerateResponse(finish_reason=wire.FINISH_REASON_STOP, weight_versions=spans)
+
+
+def generate(*servicers, requests=1):
+    async def ask(addresses):
+        pool = ServerPool(addresses)
+        pool.min_version = CURRENT
+        try:
+            return await asyncio.wait_for(asyncio.gather(*(pool.generate([1], {}) for _ in range(requests))), 60)
+        finally:
+            await pool.close()
+
+    with ExitStack() as stack:
+        services = ({"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, s)} for s in servicers)
+        return asyncio.run(ask([stack.enter_context(Server("127.0.0.1:0", each)).address for each in services]))
+
+
+def test_requests_are_spread_over_the_servers():
+    generations = generate(Scripted(1, CURRENT), Scripted(2, CURRENT), requests=6)
+    assert sorted(generation.tokens for generation in generations) == [[1]] * 3 + [[2]] * 3
+
+
+def test_a_failed_request_goes_to_another_server():
+    generations = generate(Scripted(1, grpc.StatusCode.UNAVAILABLE), Scripted(2, CURRENT), requests=4)
+    assert [generation.tokens for generation in generations] == [[2]] * 4
+
+
+def test_a_reply_from_an_old_or_abandoned_version_is_asked_for_again():
+    [generation] = generate(Scripted(1, Version("this", 4), Version("abandoned", 9), CURRENT))
+    assert [(span.lineage, span.version) for span in generation.weight_versions] == [CURRENT]
+
+
+def test_a_request_that_no_server_could_answer_is_an_error():
+    with pytest.raises(UserError, match="scripted failure"):
+        generate(Scripted(1, grpc.StatusCode.INVALID_ARGUMENT))

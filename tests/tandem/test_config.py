@@ -1,0 +1,90 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from bridge.errors import UserError
+from rollout.server.settings import ServeSettings
+from tandem.cli import parse
+from tandem.config import RunConfig, load_config, setting_names
+
+MINIMAL = """run_dir = "out"
+[model]
+path = "some/model"
+[data]
+path = "tasks.jsonl"
+[rollout]
+custom_rm_path = "reward.py:score"
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def load(text=MINIMAL, *flags):
+        Path("project/config.toml").write_bytes(text.encode())
+        args, settings = parse(["run", "project/config.toml", *flags])
+        return load_config(args.CONFIG, settings)
+
+    return load
+
+
+def test_paths_are_relative_to_the_file_or_for_a_flag_to_the_working_folder(load, tmp_path):
+    config = load(MINIMAL, "--run-dir", "elsewhere")
+    assert config.run_dir == f"{tmp_path}/elsewhere"
+    assert config.data.path == f"{tmp_path}/project/tasks.jsonl"
+    assert config.rollout.custom_rm_path == f"{tmp_path}/project/reward.py:score"
+    assert config.model.path == "some/model"
+    (tmp_path / "project/some/model").mkdir(parents=True)
+    assert load().model.path == f"{tmp_path}/project/some/model"
+
+
+def test_a_flag_overrides_one_setting_and_keeps_its_neighbours(load):
+    text = MINIMAL + "[trainer]\nsteps = 7\nlearning_rate = 0.5\n[server]\nengine_args = { seed = 1 }"
+    flags = (
+        "--trainer.steps 5 --seed=1 --trainer.mesh.fsdp 2 --rollout.max_new_tokens 3 --data.shuffle false --insecure"
+    )
+    config = load(text, *flags.split(), "--rollout.servers", "a:1,b:2", "--server.engine-args", '{"block_size": 64}')
+    assert (config.trainer.steps, config.trainer.learning_rate, config.trainer.mesh.fsdp) == (5, 0.5, 2)
+    assert (config.seed, config.rollout.max_new_tokens, config.data.shuffle, config.insecure) == (1, 3, False, True)
+    assert (config.rollout.servers, config.server.engine_args) == (["a:1", "b:2"], {"seed": 1, "block_size": 64})
+
+
+def test_a_file_saved_on_windows_reads_the_same(load):
+    assert load("\ufeff" + MINIMAL.replace("\n", "\r\n")) == load()
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        (
+            MINIMAL + "[trainer]\nlearning_rat = 1",
+            "",
+            "trainer.learning_rat is not a setting. Did you mean trainer.learning_rate?",
+        ),
+        (MINIMAL + "steps = 1", "", "rollout.steps is not a setting. Did you mean trainer.steps?"),
+        (MINIMAL, "--trainer.step 1", "Did you mean --trainer.steps?"),
+        (MINIMAL, "--trainer.steps many", "trainer.steps = 'many'"),
+        (MINIMAL, "--trainer.learning-rate nan", "trainer.learning_rate"),
+        (MINIMAL, "--rollout.temperature 0", "rollout.temperature"),
+        (MINIMAL + "top_p = 0.8", "", "rollout.top_p is not a setting"),
+        (MINIMAL, "--weights.listen 7700", "HOST:PORT"),
+        (MINIMAL + "[server]\nengine_args = { logprobs_mode = 'raw_logprobs' }", "", "Tandem sets logprobs_mode"),
+        (MINIMAL.replace('path = "tasks.jsonl"', ""), "", "data.path is required"),
+        (MINIMAL.partition("[rollout]")[0], "", "rollout.custom_rm_path is required"),
+        (MINIMAL + "oops", "", "not valid TOML"),
+    ],
+)
+def test_a_mistake_is_named(load, text, flags, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load(text, *flags.split())
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    names = list(setting_names(RunConfig))
+    settings = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
+    flags = [f"--{name.replace('_', '-')}" for name in setting_names(ServeSettings)]
+    assert [name for name in settings + flags if f"`{name}`" not in manual] == []

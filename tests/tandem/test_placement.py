@@ -1,0 +1,49 @@
+import pytest
+
+from bridge.errors import UserError
+from rollout.server.settings import ServerSettings
+from tandem.placement import place
+
+
+def placed(gpus, environment=None, **settings):
+    return place(ServerSettings(**settings), list(gpus), environment or {})
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "trainer", "servers"),
+    [
+        ("01", {}, "0", ["1"]),
+        ("01234567", {"tensor_parallel_size": 2}, "0,1,2,3", ["4,5", "6,7"]),
+        ("0123", {"count": 1}, "0,1,2", ["3"]),
+        ("4567", {"devices": [0, 2]}, "5,7", ["4", "6"]),
+    ],
+)
+def test_several_gpus_are_divided(gpus, settings, trainer, servers):
+    placement = placed(gpus, **settings)
+    assert placement.trainer_environment == {"CUDA_VISIBLE_DEVICES": trainer}
+    assert [server.environment["CUDA_VISIBLE_DEVICES"] for server in placement.servers] == servers
+
+
+@pytest.mark.parametrize(("asked", "server", "trainer"), [(None, 0.3, "0.55"), (0.5, 0.5, "0.35")])
+def test_the_memory_of_a_single_gpu_is_divided(asked, server, trainer):
+    placement = placed("0", gpu_memory_utilization=asked)
+    assert placement.trainer_environment["XLA_CLIENT_MEM_FRACTION"] == trainer
+    assert [each.gpu_memory_utilization for each in placement.servers] == [server]
+
+
+def test_a_share_that_the_user_gave_jax_is_kept():
+    assert "XLA_CLIENT_MEM_FRACTION" not in placed("0", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"}).trainer_environment
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "message"),
+    [
+        ("01", {"count": 3}, "2 GPUs are visible"),
+        ("01", {"devices": [2]}, "among the 2"),
+        ("0123", {"devices": [0, 1, 2], "tensor_parallel_size": 2}, "2 GPUs for each server"),
+        ("0", {"gpu_memory_utilization": 0.9}, "no room"),
+    ],
+)
+def test_a_division_that_cannot_work_is_refused(gpus, settings, message):
+    with pytest.raises(UserError, match=message):
+        placed(gpus, **settings)

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from bridge.errors import UserError
+from rollout import Sample
+from tandem.progress import print_comparison
+from tandem.run_folder import RunFolder
+
+
+def test_rewinding_drops_later_steps_and_a_torn_line(tmp_path):
+    run = RunFolder(tmp_path)
+    for step in range(4):
+        run.append_metrics({"step": step, "loss": float("nan")})
+        run.write_samples("rollouts", step, [Sample(index=step)])
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    run.rewind(1)
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line) for line in lines] == [{"step": 0, "loss": None}, {"step": 1, "loss": None}]
+    assert [run.read_samples("rollouts", step) for step in (1, 2)] == [[Sample(index=1)], []]
+
+
+def test_one_trainer_at_a_time_has_the_folder(tmp_path):
+    with RunFolder(tmp_path).claimed(), pytest.raises(UserError, match="Another trainer"):
+        RunFolder(tmp_path).claimed().__enter__()
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [("config.toml", "mine", "would be lost"), ("run.json", '{"format_version": 9}', "format 9")],
+)
+def test_a_folder_of_something_else_is_left_alone(tmp_path, file, content, message):
+    (tmp_path / file).write_text(content)
+    with pytest.raises(UserError, match=message):
+        RunFolder(tmp_path).claimed().__enter__()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {file: content}
+
+
+def test_replies_are_shown_as_text(capsys):
+    print_comparison(
+        [Sample(prompt="p", response="[/red]", reward=0)], [Sample(prompt="p", response="\x1b[2J", reward=1)]
+    )
+    shown = capsys.readouterr().out
+    assert "[/red]" in shown
+    assert "\\x1b[2J" in shown
+    assert "0.000 before, 1.000 after" in shown
