@@ -170,7 +170,7 @@ class Server:
 async def start_async_server(address: str, services: Services, insecure: bool) -> tuple[grpc.aio.Server, str]:
     """A started server on the running event loop, and its address with the real port."""
     server = grpc.aio.server(interceptors=[_AsyncGuard()], options=_server_options())
-    status = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    status = health.aio.HealthServicer()
     address = _bind(server, address, insecure, services, status)
     for name in services:
         await status.set(name, health_pb2.HealthCheckResponse.SERVING)

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,8 @@ from tandem.cli import NO_TELEMETRY
 # Before anything imports JAX, transformers or vLLM.
 os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", GRPC_ENABLE_FORK_SUPPORT="0")
 os.environ.pop("TANDEM_TOKEN", None)
+# A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

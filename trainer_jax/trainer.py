@@ -119,7 +119,7 @@ class Trainer:
 
     def published_weights(self) -> dict[str, np.ndarray]:
         """Under HuggingFace's names, in host memory that no later step will touch."""
-        weights = {}
+        weights: dict[str, np.ndarray] = {}
         for row in self._table:
             cast = np.array(self.params[row.name].astype(self._precision.published))
             weights |= {name: cast[index] for name, index in row.tensors.items()}

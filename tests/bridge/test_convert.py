@@ -88,7 +88,7 @@ def test_a_run_folder_gives_its_newest_step_or_the_one_asked_for(tmp_path):
     convert(str(run), tmp_path / "newest")
     convert(str(run), tmp_path / "asked", step=9)
     assert bits(tmp_path / "newest") == bits(tmp_path / "10") != bits(tmp_path / "9") == bits(tmp_path / "asked")
-    with pytest.raises(UserError, match="no checkpoint of step 3. It has 10, 9"):
+    with pytest.raises(UserError, match=r"no checkpoint of step 3\. It has 10, 9"):
         convert(str(run), tmp_path / "absent", step=3)
 
 
