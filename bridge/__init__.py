@@ -2,6 +2,7 @@
 
 from bridge.client import WeightClient
 from bridge.service import serve_weights
-from bridge.store import WEIGHTS_SEQ_NO, WeightStore
+from bridge.store import WeightStore
+from bridge.versions import WEIGHTS_SEQ_NO
 
 __all__ = ["WEIGHTS_SEQ_NO", "WeightClient", "WeightStore", "serve_weights"]

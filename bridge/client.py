@@ -1,43 +1,79 @@
 """Pulls whole, verified versions from a weight service."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import islice
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from threading import Lock
 from typing import Any, Self
 
 import grpc
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from bridge.errors import some_of
-from bridge.manifest import Snapshot, allocate, digest_of, take_snapshot
-from bridge.network import channel_options, check_address, token_metadata
-from bridge.store import WEIGHTS_SEQ_NO
+from bridge import framing
+from bridge.draft import Draft
+from bridge.framing import Frame
+from bridge.manifest import MAX_ENTRIES, MAX_MANIFEST_BYTES, read_layout, take_snapshot
+from bridge.network import check_address, open_channel
+from bridge.security import token_metadata
+from bridge.service import SERVICE
 from bridge.v1 import weights_pb2 as wire
 from bridge.v1.weights_pb2_grpc import WeightServiceStub
+from bridge.versions import WEIGHTS_SEQ_NO
 
-# Keeps a request within gRPC's 4 MB limit. Entries beyond it are simply sent again.
+# These two keep a request within gRPC's 4 MB limit.
 MAX_HELD_DIGESTS = 200_000
+MAX_WANTS = 50_000
+# A pull of up to this size comes in one round trip, on one connection.
+MAX_INLINE_BYTES = 16 * 2**20
+MAX_FILE_BYTES = 256 * 2**20
+
+
+class _Superseded(ConnectionError):
+    """The source let go of a version while it was being pulled."""
 
 
 class WeightClient:
     """Follows the weight service at `address`. Use it from one thread at a time.
 
-    It keeps the last weights it returned, and downloads only tensors that differ from them. `held` names
-    arrays that the caller has already, to the same effect. A failed call raises `ConnectionError`, or
-    `PermissionError` for a wrong token, or `ValueError` for a version that cannot be sent or read.
+    It keeps the last weights it returned, or at first `held`, and downloads only what differs from them. With
+    `in_place`, a pull writes the new version into those same arrays, once all of it has arrived and been verified.
+    A version over `max_bytes`, by default the machine's memory, is refused.
+
+    A failed call raises `ConnectionError`, or `PermissionError` for a wrong token, or `ValueError` for a version
+    that cannot be sent or read.
     """
 
-    def __init__(self, address: str, *, held: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        *,
+        held: Mapping[str, np.ndarray] | None = None,
+        in_place: bool = False,
+        connections: int = 4,
+        max_bytes: int | None = None,
+    ) -> None:
+        if connections < 1:
+            raise ValueError(f"connections must be at least 1, not {connections}.")
         self.address = check_address(address)
         self.bytes_received = 0
         """Payload bytes downloaded so far."""
         self.lineage = ""
         """The lineage of the source's last answer. Whatever it holds under another counts as newer."""
-        self._held = take_snapshot(held or {})
+        self._in_place, self._counting = in_place, Lock()
+        self._max_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if max_bytes is None else max_bytes
+        self._hold(held or {})
         self._metadata = token_metadata()
-        self._channel = grpc.insecure_channel(address, channel_options())
-        self._stub = WeightServiceStub(self._channel)
+        self._channels = [open_channel(address) for _ in range(connections)]  # Each connects when first used.
+        self._stub = WeightServiceStub(self._channels[0])
+
+    def _hold(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._held = take_snapshot(weights)
+        self._draft = Draft(self._held, self._in_place)
 
     @property
     def digest(self) -> str:
@@ -54,74 +90,125 @@ class WeightClient:
         with self._plain_errors():
             return self._stub.GetVersion(wire.GetVersionRequest(), metadata=self._metadata).version.number
 
+    def get_files(self) -> dict[str, bytes]:
+        """The files published with the source's newest version, such as its tokenizer."""
+        files: dict[str, bytearray] = defaultdict(bytearray)
+        room = MAX_FILE_BYTES
+        with self._plain_errors():
+            for part in self._stub.GetFiles(wire.GetFilesRequest(), metadata=self._metadata):
+                if (room := room - len(part.name) - len(part.data)) < 0:
+                    raise ValueError(f"Its files are over the limit of {MAX_FILE_BYTES} bytes.")
+                files[part.name] += part.data
+        return {name: bytes(content) for name, content in files.items()}
+
     def pull(self) -> dict[str, Any] | None:
         """The source's newest state, or None if it has none."""
         return self.pull_if_newer(-1)
 
     def pull_if_newer(self, version: int, *, wait: float = 0) -> dict[str, Any] | None:
-        """`{WEIGHTS_SEQ_NO: ..., "weights": ...}` if the source is past `version` within `wait` seconds, else None."""
-        held = wire.Version(lineage=self.lineage, number=version)
-        reusable = dict(islice(self._held.by_digest().items(), MAX_HELD_DIGESTS))
+        """`{WEIGHTS_SEQ_NO: ..., "weights": ...}` if the source is past `version` within `wait` seconds, else None.
+
+        A transfer that is cut resumes at once. If that fails too, the next call resumes it.
+        """
         while True:
-            request = wire.PullIfNewerRequest(held=held, wait_seconds=wait, held_digests=reusable)
-            with self._plain_errors():
-                received = self._download(request)
-            if received is None:
-                return None
-            weights, snapshot = received
-            damaged = self._complete(snapshot, reusable)
-            if not damaged:
-                self._held, self.lineage = snapshot, snapshot.manifest.version.lineage
-                return {WEIGHTS_SEQ_NO: snapshot.manifest.version.number, "weights": weights}
-            if not reusable:
-                raise ValueError(
-                    f"{some_of(damaged)} from {self.address} did not match the manifest's digest. "
-                    "Was a pushed array altered afterwards?"
-                )
-            reusable = {}  # The caller may have written to the arrays it was given.
+            received = self.bytes_received
+            try:
+                with self._plain_errors(), ExitStack() as calls:
+                    if not self._download(version, wait, calls):
+                        return None
+                break
+            except ConnectionError as error:
+                if self.bytes_received == received and not isinstance(error, _Superseded):
+                    raise
+            except ValueError:
+                self._draft = Draft(self._held, self._in_place)
+                raise
+        self._held = self._draft.commit()
+        self._draft, self.lineage = Draft(self._held, self._in_place), self._held.manifest.version.lineage
+        return {WEIGHTS_SEQ_NO: self._held.manifest.version.number, "weights": dict(self._held.weights)}
 
-    def _download(self, request: wire.PullIfNewerRequest) -> tuple[dict[str, np.ndarray], Snapshot] | None:
-        manifest, target = wire.Manifest(), None
-        for reply in self._stub.PullIfNewer(request, metadata=self._metadata):
-            if reply.HasField("current"):
-                if reply.current.number >= 0:
-                    self.lineage = reply.current.lineage
-                return None
-            if reply.HasField("manifest"):
-                manifest.MergeFrom(reply.manifest)
-            elif reply.HasField("chunk"):
-                target = target or allocate(manifest)
-                chunk, data = reply.chunk, np.frombuffer(reply.chunk.data, np.uint8)
-                target[1].payloads[chunk.entry][chunk.offset : chunk.offset + len(data)] = data
-                self.bytes_received += len(data)
-        return target or allocate(manifest)
+    def _download(self, version: int, wait: float, calls: ExitStack) -> bool:
+        """Complete the draft, or say that there is nothing newer."""
+        request = wire.PullIfNewerRequest(
+            held=wire.Version(lineage=self.lineage, number=version),
+            wait_seconds=wait,
+            held_digests=islice(self._held.payloads, MAX_HELD_DIGESTS),
+            max_inline_bytes=0 if self._draft.started else MAX_INLINE_BYTES,  # Only Fetch can resume.
+            accept_patches=True,
+        )
+        frames = self._call(self._channels[0], "PullIfNewer", request, calls)
+        manifest, after = _read_manifest(frames)
+        if after and after.reply.HasField("current"):
+            if after.reply.current.number >= 0:
+                self.lineage = after.reply.current.lineage
+            return False
+        self._draft.aim_at(manifest, read_layout(manifest, self._max_bytes))
+        if after and not after.reply.deferred:
+            self._draft.receive(chain([after], frames))
+        for _ in range(2):  # The second round is for entries whose patches did not give their digest.
+            if wants := self._draft.wants():
+                self._fetch(wants)
+        if self._draft.wants():
+            raise ValueError("It did not send all that was asked for.")
+        return True
 
-    @staticmethod
-    def _complete(snapshot: Snapshot, reusable: Mapping[bytes, np.ndarray]) -> list[str]:
-        """Copy in the entries that were not sent, and name those that then fail their digest."""
-        damaged = []
-        for entry, payload in zip(snapshot.manifest.entries, snapshot.payloads, strict=True):
-            if entry.digest in reusable:
-                payload[:] = reusable[entry.digest]
-            if digest_of(payload) != entry.digest:
-                damaged.append(entry.name)
-        return damaged
+    def _fetch(self, wants: list[wire.Want]) -> None:
+        count = min(len(self._channels), len(wants))
+        for start in range(0, len(wants), MAX_WANTS * count):
+            batch = wants[start : start + MAX_WANTS * count]
+            # After a failure the calls are cancelled first, which lets the threads end.
+            with ThreadPoolExecutor(count) as threads, ExitStack() as calls:
+                requests = (wire.FetchRequest(wants=batch[first::count]) for first in range(count))
+                streams = [self._call(c, "Fetch", r, calls) for c, r in zip(self._channels, requests, strict=False)]
+                for stream in as_completed([threads.submit(self._draft.receive, frames) for frames in streams]):
+                    stream.result()
+
+    def _call(self, channel: grpc.Channel, method: str, request: Any, calls: ExitStack) -> Iterator[Frame]:
+        call: Any = channel.unary_stream(f"/{SERVICE}/{method}")(request.SerializeToString(), metadata=self._metadata)
+        calls.callback(call.cancel)
+        return map(self._read, call)
+
+    def _read(self, message: bytes) -> Frame:
+        frame = framing.read(message)
+        with self._counting:
+            self.bytes_received += len(frame.data)
+        return frame
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            kinds = {grpc.StatusCode.UNAUTHENTICATED: PermissionError, grpc.StatusCode.FAILED_PRECONDITION: ValueError}
+            kinds = {
+                grpc.StatusCode.UNAUTHENTICATED: PermissionError,
+                grpc.StatusCode.FAILED_PRECONDITION: ValueError,
+                grpc.StatusCode.ABORTED: _Superseded,
+            }
             kind = kinds.get(error.code(), ConnectionError)
             raise kind(f"The weight service at {self.address}: {error.details()}") from None
+        except (ValueError, DecodeError) as error:
+            raise ValueError(f"The weight service at {self.address}: {error}") from None
 
     def close(self) -> None:
         """Also ends a call that another thread is waiting in."""
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _read_manifest(frames: Iterable[Frame]) -> tuple[wire.Manifest, Frame | None]:
+    """The parts that a stream begins with, merged, and the frame after them."""
+    manifest, size = wire.Manifest(), 0
+    for frame in frames:
+        if not frame.reply.HasField("manifest"):
+            return manifest, frame
+        size += frame.reply.ByteSize()
+        if size > MAX_MANIFEST_BYTES or len(manifest.entries) + len(frame.reply.manifest.entries) > MAX_ENTRIES:
+            raise ValueError(f"The manifest is over the limit of {MAX_ENTRIES} entries or {MAX_MANIFEST_BYTES} bytes.")
+        manifest.MergeFrom(frame.reply.manifest)
+    return manifest, None

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -15,6 +15,7 @@ from bridge.errors import UserError
 from bridge.names import EMBEDDING, HEAD, Parameter, Shape, check_tensors, is_derived, parameter_table, tensor_shapes
 
 CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 # Everything besides the weights that a model needs to behave as it does.
@@ -49,6 +50,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_companion(name: str) -> bool:
+    """Anchoring both sides keeps a name with further folders, or with `..`, from matching."""
+    return any(PurePosixPath("/model", name).match(f"/model/{pattern}") for pattern in COMPANIONS) and name[0] != "/"
+
+
 def read_companions(folder: Path) -> dict[str, bytes]:
     paths = (path for pattern in COMPANIONS for path in folder.glob(pattern))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
@@ -57,6 +63,7 @@ def read_companions(folder: Path) -> dict[str, bytes]:
 def write_companions(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).unlink(missing_ok=True)  # It may be a link to a file that is not ours.
         (folder / name).write_bytes(content)
 
 
@@ -88,7 +95,7 @@ class ModelFolder:
     def stored(self) -> dict[str, Stored]:
         """Every tensor in the folder, known from the files' headers alone."""
         # The order of preference is that of transformers.
-        files = ["model.safetensors"]
+        files = [SINGLE_FILE]
         if not (self.path / files[0]).exists():
             if not (self.path / INDEX).exists():
                 raise UserError(f"{self.path} has neither {files[0]} nor {INDEX}. Tandem reads only safetensors.")

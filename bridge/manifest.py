@@ -1,8 +1,12 @@
-"""Between named arrays and a manifest's entries."""
+"""Between named arrays and a manifest's entries, and the limits on both."""
 
 import json
-from collections.abc import Iterable, Mapping
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
+from os import cpu_count
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (importing it teaches NumPy names such as "bfloat16")
@@ -11,71 +15,109 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from bridge.v1.weights_pb2 import Entry, Manifest
 
+# The unit that is hashed, patched and given to a connection. A single row may be larger.
+ENTRY_BYTES = 4 * 2**20
+MAX_ENTRIES = 2**20
+MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_NAME_LENGTH = 1024
+THREADS = min(8, cpu_count() or 1)
+
+# Absolute, or with a step upwards. A slash alone is no sign of a path: Flax joins its names with it.
+_PATH = re.compile(r"^([/\\~]|[A-Za-z]:[/\\])|(^|[/\\])\.\.?($|[/\\])|\0")
+
+Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
+
 
 class Snapshot(NamedTuple):
-    manifest: Manifest
-    payloads: list[np.ndarray]  # The bytes of each entry, as flat views of the tensors.
-
-    def by_digest(self) -> dict[bytes, np.ndarray]:
-        return {entry.digest: payload for entry, payload in zip(self.manifest.entries, self.payloads, strict=True)}
+    manifest: Manifest  # Its version is left for the sender to set.
+    weights: dict[str, np.ndarray]
+    payloads: dict[bytes, np.ndarray]  # The bytes of each entry, by its digest, as flat views of the weights.
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def digest_of(payload: np.ndarray) -> bytes:
-    return xxh3_128_digest(payload.data)
+def payload_of(entry: Entry, weights: Mapping[str, np.ndarray]) -> np.ndarray:
+    return bytes_of(np.atleast_1d(weights[entry.name])[entry.row_start : entry.row_stop])
 
 
-def content_digest(entries: Iterable[Entry]) -> bytes:
-    digest = xxh3_128()
-    for e in entries:
-        shape = ",".join(map(str, e.shape))
-        digest.update(f"{e.name} {e.dtype} [{shape}] {e.row_start} {e.row_stop} {e.digest.hex()}\n".encode())
+def place_of(entry: Entry) -> str:
+    """All that describes an entry but its content."""
+    return f"{entry.name} {entry.dtype} [{','.join(map(str, entry.shape))}] {entry.row_start} {entry.row_stop}\n"
+
+
+def digest_of(entry: Entry, payload: np.ndarray) -> bytes:
+    """It covers the place too, so equal digests mean the same bytes in the same rows of the same tensor."""
+    digest = xxh3_128(place_of(entry).encode())
+    digest.update(payload.data)
     return digest.digest()
 
 
-def plain_dtype(tensor: str, dtype: np.dtype) -> np.dtype:
-    """Objects are pointers and records have no name, so neither survives being sent as bytes."""
-    if dtype.hasobject or dtype.names:
-        raise ValueError(f"{tensor} must be a plain array, not one of dtype {dtype}.")
-    return dtype
+def _content_digest(entries: Iterable[Entry]) -> bytes:
+    return xxh3_128_digest(b"".join(entry.digest for entry in entries))
+
+
+def _check_tensor(name: str, dtype: np.dtype) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or _PATH.search(name):
+        raise ValueError(f"The tensor name {name[:100]!r} is a path, empty, or over {MAX_NAME_LENGTH} characters.")
+    # Objects are pointers and records have no name, so neither survives being sent as bytes.
+    if dtype.hasobject or dtype.names or dtype.shape or not dtype.itemsize:
+        raise ValueError(f"{name} must be a plain array, not one of dtype {dtype}.")
+
+
+def _entries(name: str, array: np.ndarray) -> Iterator[Entry]:
+    _check_tensor(name, array.dtype)
+    rows = len(np.atleast_1d(array))
+    step = max(1, ENTRY_BYTES * rows // array.nbytes if array.nbytes else rows)
+    for start in range(0, max(rows, 1), step):
+        stop = min(start + step, rows)
+        yield Entry(name=name, dtype=str(array.dtype), shape=array.shape, row_start=start, row_stop=stop)
 
 
 def take_snapshot(weights: Any, config: Mapping[str, Any] | None = None) -> Snapshot:
-    """Describe `weights` with one entry for each tensor. The manifest's version is left for the sender to set."""
+    """Copies only the arrays that are not contiguous in host memory."""
     if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
         raise ValueError('To be sent, a state needs "weights": a mapping from names to arrays.')
-    entries, payloads = [], []
-    for name in sorted(weights):
-        array = np.asarray(weights[name])
-        dtype = str(plain_dtype(name, array.dtype))
-        payloads.append(bytes_of(array))
-        rows = len(np.atleast_1d(array))
-        entries.append(Entry(name=name, dtype=dtype, shape=array.shape, row_stop=rows, digest=digest_of(payloads[-1])))
+    arrays = {name: np.asarray(weights[name], order="C") for name in sorted(weights)}
+    entries = [entry for name, array in arrays.items() for entry in _entries(name, array)]
+    payloads = [payload_of(entry, arrays) for entry in entries]
+    with ThreadPoolExecutor(THREADS) as threads:
+        digests = list(threads.map(digest_of, entries, payloads))
+    for entry, digest in zip(entries, digests, strict=True):
+        entry.digest = digest
     manifest = Manifest(
         kind=Manifest.KIND_FULL,
-        digest=content_digest(entries),
+        digest=_content_digest(entries),
         config_json=json.dumps(dict(config)) if config else "",
         entries=entries,
     )
-    return Snapshot(manifest, payloads)
+    return Snapshot(manifest, arrays, dict(zip(digests, payloads, strict=True)))
 
 
-def allocate(manifest: Manifest) -> tuple[dict[str, np.ndarray], Snapshot]:
-    """Empty tensors for a manifest that has arrived, and the views through which each entry fills them."""
+def layout_of(weights: Mapping[str, np.ndarray]) -> Layout:
+    return {name: (array.dtype, array.shape) for name, array in weights.items()}
+
+
+def read_layout(manifest: Manifest, max_bytes: int) -> Layout:
+    """The tensors of a manifest that has arrived, having made sure that it is safe to allocate them."""
     if manifest.kind != Manifest.KIND_FULL or any(entry.address for entry in manifest.entries):
         raise ValueError("This client reads only full models that are held at one address.")
-    if content_digest(manifest.entries) != manifest.digest:
+    if _content_digest(manifest.entries) != manifest.digest:
         raise ValueError("The manifest does not match its digest.")
-    weights, payloads = {}, []
-    for name, group in groupby(manifest.entries, lambda entry: entry.name):
-        entries = list(group)
-        tensor = np.zeros(tuple(entries[0].shape), plain_dtype(name, np.dtype(entries[0].dtype)))
-        rows = np.atleast_1d(tensor)
-        if name in weights or [0, *(e.row_stop for e in entries)] != [*(e.row_start for e in entries), len(rows)]:
+    layout: Layout = {}
+    for (name, kind, shape), group in groupby(manifest.entries, lambda e: (e.name, e.dtype, tuple(e.shape))):
+        try:
+            dtype = np.dtype(kind)
+        except (TypeError, ValueError, SyntaxError):
+            raise ValueError(f"{name[:100]} has the unknown dtype {kind[:100]!r}.") from None
+        _check_tensor(name, dtype)
+        starts, stops = zip(*((entry.row_start, entry.row_stop) for entry in group), strict=True)
+        if name in layout or (0, *stops) != (*starts, shape[0] if shape else 1) or list(stops) != sorted(set(stops)):
             raise ValueError(f"The manifest does not cover each row of {name} once.")
-        weights[name] = tensor
-        payloads += [bytes_of(rows[entry.row_start : entry.row_stop]) for entry in entries]
-    return weights, Snapshot(manifest, payloads)
+        if len(shape) > 32:
+            raise ValueError(f"{name} has {len(shape)} axes, and the limit is 32.")
+        layout[name] = dtype, shape
+    if (size := sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())) > max_bytes:
+        raise ValueError(f"The manifest describes {size} bytes of weights, and the limit is {max_bytes}.")
+    return layout

@@ -1,10 +1,8 @@
-"""What every gRPC service and client shares: addresses, the token, keepalive, health and reflection."""
+"""What every gRPC service and client shares: addresses, keepalive, health and reflection."""
 
-import hmac
 import ipaddress
-import os
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -12,9 +10,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from bridge import security
 from bridge.errors import UserError
 
-TOKEN_VARIABLE = "TANDEM_TOKEN"
+ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d+)")
 PING_MS = 10_000
 # Each long poll and each transfer occupies a thread. They start on demand.
 MAX_THREADS = 1024
@@ -24,7 +23,7 @@ Services = Mapping[str, Callable[[Any], None]]
 
 
 def split_address(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", address)
+    match = ADDRESS.fullmatch(address)
     if not match or int(match[2]) > 65535:
         raise UserError(f"{address!r} is not an address of the form HOST:PORT.")
     return match[1], int(match[2])
@@ -55,23 +54,11 @@ def dialable(address: str) -> str:
 
 def check_exposure(address: str, insecure: bool) -> None:
     ip = _ip(address)
-    if not (insecure or _token() or (ip is not None and ip.is_loopback)):
+    if not (insecure or security.token() or (ip is not None and ip.is_loopback)):
         raise UserError(
             f"Listening on {address} would let other machines in. "
-            f"Set {TOKEN_VARIABLE} to a secret on both sides, or allow it with the `insecure` setting."
+            f"Set {security.TOKEN} to a secret on both sides, or allow it with the `insecure` setting."
         )
-
-
-def _token() -> str:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise UserError(f"{TOKEN_VARIABLE} may hold only printable ASCII characters.")
-    return token
-
-
-def token_metadata() -> tuple[tuple[str, str], ...]:
-    """What a client sends with each call."""
-    return (("authorization", f"Bearer {_token()}"),) if _token() else ()
 
 
 def _keepalive() -> list[tuple[str, int]]:
@@ -84,52 +71,34 @@ def _keepalive() -> list[tuple[str, int]]:
     ]
 
 
-def channel_options() -> list[tuple[str, int]]:
-    return [
+def _open(library: Any, address: str) -> Any:
+    options = [
         *_keepalive(),
+        *security.channel_identity(),
         # The peer may start at any time. By default a channel would back off for up to two minutes.
-        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         # A cluster's http_proxy is meant for downloads, and would capture even loopback calls.
         ("grpc.enable_http_proxy", 0),
+        # Otherwise all channels to one address share a connection.
+        ("grpc.use_local_subchannel_pool", 1),
     ]
+    if credentials := security.channel_credentials():
+        return library.secure_channel(address, credentials, options)
+    return library.insecure_channel(address, options)
+
+
+def open_channel(address: str) -> grpc.Channel:
+    return _open(grpc, address)
+
+
+def open_async_channel(address: str) -> grpc.aio.Channel:
+    return _open(grpc.aio, address)
 
 
 def _server_options() -> list[tuple[str, int]]:
     # With port reuse, a second trainer would bind the same port and take half of the calls.
     return [*_keepalive(), ("grpc.http2.max_ping_strikes", 0), ("grpc.so_reuseport", 0)]
-
-
-class _Guard:
-    """Decides which calls need the token."""
-
-    refusal = (grpc.StatusCode.UNAUTHENTICATED, f"This service needs its token in {TOKEN_VARIABLE}.")
-
-    def __init__(self) -> None:
-        self._expected = dict(token_metadata()).get("authorization")
-
-    def admits(self, call: grpc.HandlerCallDetails) -> bool:
-        if self._expected is None or call.method.startswith(f"/{health.SERVICE_NAME}/"):
-            return True
-        given = dict(call.invocation_metadata).get("authorization", "")
-        return hmac.compare_digest(str(given).encode(), self._expected.encode())
-
-
-class _ThreadGuard(_Guard, grpc.ServerInterceptor):
-    def intercept_service(self, continuation: Callable[..., Any], call: grpc.HandlerCallDetails) -> Any:
-        if self.admits(call):
-            return continuation(call)
-        return grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(*self.refusal))
-
-
-class _AsyncGuard(_Guard, grpc.aio.ServerInterceptor):
-    async def intercept_service(
-        self, continuation: Callable[..., Awaitable[Any]], call: grpc.HandlerCallDetails
-    ) -> Any:
-        async def refuse(_: object, context: grpc.aio.ServicerContext) -> None:
-            await context.abort(*self.refusal)
-
-        return await continuation(call) if self.admits(call) else grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def _bind(server: Any, address: str, insecure: bool, services: Services, status: Any) -> str:
@@ -138,8 +107,9 @@ def _bind(server: Any, address: str, insecure: bool, services: Services, status:
         add(server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    credentials = security.server_credentials()
     try:
-        port = server.add_insecure_port(address)
+        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:
         raise UserError(f"Cannot listen on {address}: the port is taken, or the host is not this machine.") from None
     return f"{split_address(address)[0]}:{port}"
@@ -150,7 +120,7 @@ class Server:
 
     def __init__(self, address: str, services: Services, insecure: bool = False) -> None:
         threads = ThreadPoolExecutor(MAX_THREADS, "grpc")
-        self._server = grpc.server(threads, interceptors=[_ThreadGuard()], options=_server_options())
+        self._server = grpc.server(threads, interceptors=[security.ThreadGuard()], options=_server_options())
         status = health.HealthServicer()
         self.address = _bind(self._server, address, insecure, services, status)
         for name in services:
@@ -169,7 +139,7 @@ class Server:
 
 async def start_async_server(address: str, services: Services, insecure: bool) -> tuple[grpc.aio.Server, str]:
     """A started server on the running event loop, and its address with the real port."""
-    server = grpc.aio.server(interceptors=[_AsyncGuard()], options=_server_options())
+    server = grpc.aio.server(interceptors=[security.AsyncGuard()], options=_server_options())
     status = health.aio.HealthServicer()
     address = _bind(server, address, insecure, services, status)
     for name in services:

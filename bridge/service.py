@@ -1,28 +1,25 @@
 """The gRPC service in front of a store."""
 
+import threading
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
 import grpc
 
-from bridge.manifest import Snapshot
+from bridge import delta, framing
+from bridge.history import Route, Transfer
 from bridge.network import Server, Services
-from bridge.store import NO_VERSION, Version, WeightStore
+from bridge.store import WeightStore
 from bridge.v1 import weights_pb2 as wire
-from bridge.v1.weights_pb2_grpc import WeightServiceServicer, add_WeightServiceServicer_to_server
+from bridge.versions import NO_VERSION, Version, from_wire, to_wire
 
+SERVICE = "bridge.v1.WeightService"
 CHUNK_BYTES = 2**20
 # A large mixture of experts has enough tensors for its manifest to pass gRPC's 4 MB limit.
 ENTRIES_PER_MESSAGE = 1024
-
-
-def to_wire(version: Version) -> wire.Version:
-    return wire.Version(lineage=version.lineage, number=version.number)
-
-
-def from_wire(version: wire.Version) -> Version:
-    return Version(version.lineage, version.number)
+# How long a deferred pull holds its version for the client's Fetch calls to take over.
+HANDOVER_SECONDS = 10
 
 
 def manifest_parts(manifest: wire.Manifest, version: Version) -> Iterator[wire.Manifest]:
@@ -33,46 +30,111 @@ def manifest_parts(manifest: wire.Manifest, version: Version) -> Iterator[wire.M
         yield wire.Manifest(entries=manifest.entries[start : start + ENTRIES_PER_MESSAGE])
 
 
-def chunks(snapshot: Snapshot, held_digests: set[bytes]) -> Iterator[wire.Chunk]:
-    for index, (entry, payload) in enumerate(zip(snapshot.manifest.entries, snapshot.payloads, strict=True)):
-        if entry.digest not in held_digests:
-            for offset in range(0, len(payload), CHUNK_BYTES):
-                yield wire.Chunk(entry=index, offset=offset, data=payload[offset : offset + CHUNK_BYTES].tobytes())
-
-
-class WeightService(WeightServiceServicer):
+class WeightService:
     def __init__(self, store: WeightStore) -> None:
-        self._store = store
+        self.history = store._served()
         self.bytes_sent = 0
+        self._store, self._counting = store, threading.Lock()
 
     def as_services(self) -> Services:
-        return {"bridge.v1.WeightService": partial(add_WeightServiceServicer_to_server, self)}
+        # Not the generated registration, because pulls answer with messages that are already serialised.
+        handlers: dict[str, Any] = {
+            "GetVersion": grpc.unary_unary_rpc_method_handler(
+                self._get_version, None, wire.GetVersionResponse.SerializeToString
+            ),
+            "PullIfNewer": grpc.unary_stream_rpc_method_handler(self._pull, wire.PullIfNewerRequest.FromString),
+            "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch, wire.FetchRequest.FromString),
+            "GetFiles": grpc.unary_stream_rpc_method_handler(
+                self._get_files, None, wire.GetFilesResponse.SerializeToString
+            ),
+        }
+        generic = grpc.method_handlers_generic_handler(SERVICE, handlers)
+        return {SERVICE: lambda server: server.add_generic_rpc_handlers([generic])}
 
-    def GetVersion(self, request: wire.GetVersionRequest, context: grpc.ServicerContext) -> wire.GetVersionResponse:
-        return wire.GetVersionResponse(version=to_wire(self._store._wait().version))
+    def _get_version(self, request: bytes, context: grpc.ServicerContext) -> wire.GetVersionResponse:
+        return wire.GetVersionResponse(version=to_wire(self._store._newest.version))
 
-    def PullIfNewer(
-        self, request: wire.PullIfNewerRequest, context: grpc.ServicerContext
-    ) -> Iterator[wire.PullIfNewerResponse]:
+    def _get_files(self, request: bytes, context: grpc.ServicerContext) -> Iterator[wire.GetFilesResponse]:
+        for name, content in (self._store._newest.files or {}).items():
+            for offset in range(0, max(len(content), 1), CHUNK_BYTES):
+                yield wire.GetFilesResponse(name=name, data=content[offset : offset + CHUNK_BYTES])
+
+    def _pull(self, request: wire.PullIfNewerRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         held = from_wire(request.held) if request.HasField("held") else NO_VERSION
         deadline = time.monotonic() + request.wait_seconds
-        newest = self._store._wait(held)
-        while not newest.version.is_newer_than(held):
-            left = deadline - time.monotonic()
-            if not (left > 0 and context.is_active()):
-                yield wire.PullIfNewerResponse(current=to_wire(newest.version))
+        with self.history.transfer(context.cancel) as transfer:
+            offer = self.history.offer(held, 0, transfer)
+            while not offer.version.is_newer_than(held):
+                left = deadline - time.monotonic()
+                if not (left > 0 and context.is_active()):
+                    yield framing.write(wire.PullReply(current=to_wire(offer.version)))
+                    return
+                # Waiting in slices frees the thread soon after the caller has left.
+                offer = self.history.offer(held, min(left, 0.5), transfer)
+            if offer.manifest is None:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"Version {offer.version.number}: {offer.problem}")
+            have, entries = set(request.held_digests), offer.manifest.entries
+            size, plain = self._measure(entries, have, request.accept_patches)
+            if not plain:
+                transfer.reads_from = b""  # Patches alone must not take the pin from a full pull.
+            for part in manifest_parts(offer.manifest, offer.version):
+                yield framing.write(wire.PullReply(manifest=part))
+            if request.HasField("max_inline_bytes") and size > request.max_inline_bytes:
+                ended = threading.Event()
+                context.add_callback(ended.set)
+                yield framing.write(wire.PullReply(deferred=True))
+                ended.wait(HANDOVER_SECONDS if context.is_active() else 0)
                 return
-            # Waiting in slices frees the thread soon after the caller has left.
-            newest = self._store._wait(held, min(left, 0.5))
-        try:
-            snapshot = newest.snapshot()
-        except (TypeError, ValueError) as error:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"Version {newest.version.number}: {error}")
-        for part in manifest_parts(snapshot.manifest, newest.version):
-            yield wire.PullIfNewerResponse(manifest=part)
-        for chunk in chunks(snapshot, set(request.held_digests)):
-            self.bytes_sent += len(chunk.data)
-            yield wire.PullIfNewerResponse(chunk=chunk)
+            for index, entry in enumerate(entries):
+                want = wire.Want(entry=index, digest=entry.digest)
+                yield from self._send(want, have, request.accept_patches, transfer, context)
+
+    def _measure(self, entries: Iterable[wire.Entry], held: Container[bytes], patched: bool) -> tuple[int, bool]:
+        """The payload of a pull, and whether any of it is plain."""
+        routes = list(filter(None, (self.history.route(entry.digest, held, patched) for entry in entries)))
+        return sum(r.plain + delta.size_of(r.patches) for r in routes), any(route.plain for route in routes)
+
+    def _fetch(self, request: wire.FetchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with self.history.transfer(context.cancel) as transfer:
+            for want in request.wants:
+                held = () if want.HasField("held_bytes") else (want.held_digest,)
+                yield from self._send(want, held, True, transfer, context)
+
+    def _send(
+        self,
+        want: wire.Want,
+        held: Container[bytes],
+        patched: bool,
+        transfer: Transfer,
+        context: grpc.ServicerContext,
+    ) -> Iterator[bytes]:
+        """One entry's chunks. If its version is let go half way, it starts again from the pinned one."""
+        while route := self.history.route(want.digest, held, patched):
+            resume_at = want.held_bytes if route.start == want.held_digest and want.held_bytes < route.plain else 0
+            for offset in range(resume_at, route.plain, CHUNK_BYTES):
+                if (message := self._plain(want.entry, route, offset, transfer)) is None:
+                    break
+                yield message
+            else:
+                for number, (offset, changes, word_bytes, data) in enumerate(route.patches, 1):
+                    chunk = wire.Chunk(entry=want.entry, offset=offset, changes=changes, word_bytes=word_bytes)
+                    chunk.last = number == len(route.patches)
+                    yield self._message(chunk, data, transfer)
+                return
+        context.abort(grpc.StatusCode.ABORTED, "A newer version has replaced the one being pulled.")
+
+    def _plain(self, entry: int, route: Route, offset: int, transfer: Transfer) -> bytes | None:
+        if (payload := self.history.read(route.start, transfer)) is None:
+            return None
+        last = offset + CHUNK_BYTES >= route.plain and not route.patches
+        chunk = wire.Chunk(entry=entry, offset=offset, digest=route.start, last=last)
+        return self._message(chunk, payload[offset : offset + CHUNK_BYTES].data, transfer)
+
+    def _message(self, chunk: wire.Chunk, data: bytes | memoryview, transfer: Transfer) -> bytes:
+        transfer.moved_at = time.monotonic()
+        with self._counting:
+            self.bytes_sent += len(data)
+        return framing.write(wire.PullReply(chunk=chunk), data)
 
 
 def serve_weights(store: WeightStore, address: str, *, insecure: bool = False) -> Server:

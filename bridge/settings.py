@@ -1,4 +1,4 @@
-"""What all sections of the configuration share, and the `[weights]` section."""
+"""What all sections of the configuration share, the `[weights]` section, and the flags of `tandem relay`."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from bridge.network import check_address
 
@@ -32,6 +32,10 @@ def absolute_if_present(value: str, base: Path) -> str:
     return path if Path(path).exists() else value
 
 
+def absolute_unless_url(value: str, base: Path) -> str:
+    return value if "://" in value else absolute(value, base)
+
+
 Address = Annotated[str, AfterValidator(check_address)]
 
 
@@ -41,3 +45,17 @@ class WeightSettings(Section):
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """What versions are cast to. The trainer's forward pass uses the same bits."""
+
+    folder: Annotated[str | None, Anchored(absolute_unless_url)] = None
+    """A folder or fsspec URL that also gets each version, as global_step_N/actor/huggingface."""
+
+    keep: int = Field(3, ge=1)
+    """How many versions stay in that folder."""
+
+
+class RelaySettings(Section):
+    listen: Address
+    """Where to serve the versions."""
+
+    insecure: bool = False
+    """Allow listening beyond loopback without a token in TANDEM_TOKEN."""

@@ -4,48 +4,20 @@ import operator
 import threading
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bridge.manifest import Snapshot, take_snapshot
-
-WEIGHTS_SEQ_NO = "weights_seq_no"
+from bridge.history import History
+from bridge.versions import WEIGHTS_SEQ_NO, Version
 
 State = Mapping[str, Any]
 
 
-class Version(NamedTuple):
-    lineage: str
-    number: int
-
-    def is_newer_than(self, held: "Version") -> bool:
-        """Anything from another lineage is newer, which is how a rollback reaches the servers."""
-        return self.number >= 0 and (self.number > held.number or held.lineage not in ("", self.lineage))
-
-    def satisfies(self, minimum: "Version") -> bool:
-        return self.number >= minimum.number and minimum.lineage in ("", self.lineage)
-
-
-NO_VERSION = Version("", -1)
-
-
-@dataclass
-class Publication:
-    """One push. A pull keeps hold of it, so later pushes cannot mix into the transfer."""
-
+class Publication(NamedTuple):
     version: Version
     state: State | None = None
     weights: Any = None
     config: Mapping[str, Any] | None = None
-    _snapshot: Snapshot | None = None
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def snapshot(self) -> Snapshot:
-        """Digests are computed once, by the first puller, so that a push costs the trainer nothing."""
-        with self._lock:
-            if self._snapshot is None:
-                self._snapshot = take_snapshot(self.weights, self.config)
-            return self._snapshot
+    files: Mapping[str, bytes] | None = None
 
 
 class WeightStore:
@@ -53,17 +25,26 @@ class WeightStore:
 
     def __init__(self) -> None:
         self._newest = Publication(Version(uuid.uuid4().hex, -1))
-        self._pushed = threading.Condition()
+        self._history: History | None = None  # Only a store that is served hashes and encodes.
+        self._pushing = threading.Lock()
 
     @property
     def lineage(self) -> str:
         """The lineage of the versions held. Each store starts a new one."""
         return self._newest.version.lineage
 
-    def push(self, state: State, *, lineage: str | None = None, config: Mapping[str, Any] | None = None) -> None:
+    def push(
+        self,
+        state: State,
+        *,
+        lineage: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
         """Publish `state`, whose arrays must not be altered afterwards.
 
-        The version must advance, unless `lineage` starts a new one. `config` is the model's HuggingFace config.
+        The version must advance, unless `lineage` starts a new one. `config` is the model's HuggingFace config, and
+        `files` its tokenizer's files by name. A push waits for the last one to be encoded, never for a client.
         """
         if WEIGHTS_SEQ_NO not in state:
             raise ValueError(f"A pushed state needs the key WEIGHTS_SEQ_NO ({WEIGHTS_SEQ_NO!r}).")
@@ -73,12 +54,13 @@ class WeightStore:
         weights = state.get("weights")
         if isinstance(weights, Mapping):
             weights = dict(weights)  # The caller may refill its own dictionary for the next push.
-        with self._pushed:
+        with self._pushing:
             version = Version(lineage or self.lineage, operator.index(number))
             if not version.is_newer_than(self._newest.version):
                 raise ValueError(f"WEIGHTS_SEQ_NO must advance: got {number} after {self.get_version()}.")
-            self._newest = Publication(version, state, weights, config)
-            self._pushed.notify_all()
+            if self._history:
+                self._history.add(version, weights, config)
+            self._newest = Publication(version, state, weights, config, files)
 
     def pull(self) -> State | None:
         """The very object last pushed, or None before the first push."""
@@ -93,8 +75,11 @@ class WeightStore:
         """The newest version, or -1 before the first push."""
         return self._newest.version.number
 
-    def _wait(self, held: Version = NO_VERSION, seconds: float = 0) -> Publication:
-        """For the service: the newest publication, once it is newer than `held` or the time is up."""
-        with self._pushed:
-            self._pushed.wait_for(lambda: self._newest.version.is_newer_than(held), seconds)
-            return self._newest
+    def _served(self) -> History:
+        """For the service: the history, which starts with the first call."""
+        with self._pushing:
+            if self._history is None:
+                self._history = History()
+                if self._newest.state is not None:
+                    self._history.add(self._newest.version, self._newest.weights, self._newest.config)
+            return self._history

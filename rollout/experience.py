@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bridge.errors import UserError
-from bridge.store import Version
+from bridge.versions import Version
 from rollout.episode import generate, score
 from rollout.pool import ServerPool
 from rollout.prompts import PromptEncoder
@@ -75,7 +75,7 @@ class Experience:
     async def _collect(
         self, episodes: Iterable[tuple[Task, Sample]], sampling: Mapping[str, Any], version: Version, evaluation: bool
     ) -> list[Sample]:
-        self.pool.min_version = version
+        self.pool.version, self.pool.exact = version, evaluation
         slots = asyncio.Semaphore(self._args.max_concurrent_episodes)
 
         async def play(task: Task, sample: Sample) -> Sample:

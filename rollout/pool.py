@@ -11,9 +11,9 @@ from typing import Any
 import grpc
 
 from bridge.errors import UserError
-from bridge.network import Services, channel_options, check_address, token_metadata
-from bridge.service import from_wire, to_wire
-from bridge.store import Version
+from bridge.network import Services, check_address, open_async_channel
+from bridge.security import token_metadata
+from bridge.versions import Version, from_wire, to_wire
 from rollout.sample import VersionSpan
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import (
@@ -24,7 +24,9 @@ from rollout.v1.rollout_pb2_grpc import (
 
 log = logging.getLogger(__name__)
 
-REST_SECONDS = 1.0
+# A server rests for longer after each failure in a row.
+REST_SECONDS = (0.0, 0.05, 0.2, 1.0)
+WARNING_SECONDS = 60
 
 
 @dataclass
@@ -40,7 +42,9 @@ class _Server:
     address: str
     in_flight: int = 0
     problem: str = ""  # Why its last request failed, until one succeeds.
+    failures: int = 0
     resting_until: float = 0
+    warned_at: float = -WARNING_SECONDS
     channel: grpc.aio.Channel | None = field(default=None, repr=False)
 
 
@@ -52,8 +56,9 @@ class ServerPool(RegistryServiceServicer):
     """Sends each request to the least busy server, and elsewhere if that fails. Lives on one event loop."""
 
     def __init__(self, addresses: Iterable[str] = ()) -> None:
-        self.min_version: Version | None = None
-        """No reply comes from older weights than these."""
+        self.version: Version | None = None
+        """No reply comes from older weights than these, nor with `exact` from newer ones."""
+        self.exact = False
         self._servers = {address: _Server(address) for address in addresses}
         self._metadata = token_metadata()
 
@@ -84,16 +89,22 @@ class ServerPool(RegistryServiceServicer):
 
     async def generate(self, tokens: Sequence[int], sampling_params: Mapping[str, Any]) -> Generation:
         """Continue `tokens`. The keys of `sampling_params` are the fields of the wire's SamplingParams."""
-        request = wire.GenerateRequest(
-            tokens=tokens,
-            sampling=wire.SamplingParams(**sampling_params),
-            min_version=self.min_version and to_wire(self.min_version),
-        )
+        request = wire.GenerateRequest(tokens=tokens, sampling=wire.SamplingParams(**sampling_params))
+        if self.version:
+            (request.exact_version if self.exact else request.min_version).CopyFrom(to_wire(self.version))
+        tried: set[str] = set()
         while True:
             server = await self._choose()
             server.in_flight += 1
             try:
-                generation = await self._ask(server, request)
+                if server.address in tried:
+                    # The address may be a load balancer, where only a new connection reaches another server.
+                    async with open_async_channel(server.address) as channel:
+                        generation = await self._ask(channel, request)
+                else:
+                    tried.add(server.address)
+                    server.channel = server.channel or open_async_channel(server.address)
+                    generation = await self._ask(server.channel, request)
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                     raise UserError(f"Server {server.address} refused a request: {error.details()}") from None
@@ -101,7 +112,7 @@ class ServerPool(RegistryServiceServicer):
             except _UnusableReply as error:
                 self._rest(server, str(error))
             else:
-                server.problem = ""
+                server.problem, server.failures = "", 0
                 return generation
             finally:
                 server.in_flight -= 1
@@ -113,26 +124,31 @@ class ServerPool(RegistryServiceServicer):
             ready = [s for s in self._known() if not s.problem or (s.resting_until <= now and not s.in_flight)]
             if ready:
                 return min(ready, key=lambda server: server.in_flight)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.05)
 
     def _rest(self, server: _Server, problem: str) -> None:
-        if not server.problem:
+        if not server.problem and time.monotonic() > server.warned_at + WARNING_SECONDS:
             log.warning("Server %s failed a request, which will be tried again: %s", server.address, problem)
-        server.problem, server.resting_until = problem, time.monotonic() + REST_SECONDS
+            server.warned_at = time.monotonic()
+        rest = REST_SECONDS[min(server.failures, len(REST_SECONDS) - 1)]
+        server.problem, server.failures, server.resting_until = problem, server.failures + 1, time.monotonic() + rest
 
-    async def _ask(self, server: _Server, request: wire.GenerateRequest) -> Generation:
-        server.channel = server.channel or grpc.aio.insecure_channel(server.address, channel_options())
+    async def _ask(self, channel: grpc.aio.Channel, request: wire.GenerateRequest) -> Generation:
         whole = wire.GenerateResponse()
-        async for reply in RolloutServiceStub(server.channel).Generate(request, metadata=self._metadata):
+        async for reply in RolloutServiceStub(channel).Generate(request, metadata=self._metadata):
             whole.MergeFrom(reply)
         reason = {wire.FINISH_REASON_STOP: "stop", wire.FINISH_REASON_LENGTH: "length"}.get(whole.finish_reason)
         if reason is None:
             raise _UnusableReply("It gave the request up.")
         spans = whole.weight_versions
-        if request.HasField("min_version") and not (
-            spans and all(from_wire(span.version).satisfies(from_wire(request.min_version)) for span in spans)
-        ):
-            raise _UnusableReply(f"It did not answer from version {request.min_version.number} of this trainer.")
+        # The endpoint need not be a Tandem server that has checked this itself.
+        if kind := request.WhichOneof("demand"):
+            demand, meets = (
+                from_wire(getattr(request, kind)),
+                Version.matches if kind == "exact_version" else Version.satisfies,
+            )
+            if not (spans and all(meets(from_wire(span.version), demand) for span in spans)):
+                raise _UnusableReply(f"It did not answer from version {demand.number} of this trainer.")
         versions = [VersionSpan(span.version.lineage, span.version.number, span.start, span.end) for span in spans]
         return Generation(list(whole.tokens), list(whole.log_probs), reason, versions)
 

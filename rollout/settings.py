@@ -77,6 +77,9 @@ class RolloutSettings(Section):
     servers: list[Address] = Field(default_factory=list)
     """HOST:PORT of servers to use besides those that register themselves."""
 
+    publish_only: bool = False
+    """Use only `servers`, perhaps one load balancer, and let no server register."""
+
     @field_validator("max_staleness")
     @classmethod
     def _on_policy(cls, staleness: int) -> int:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from pydantic_settings import CliSettingsSource, SettingsError
 
 from bridge.errors import UserError, suggestion
-from bridge.settings import Section
+from bridge.settings import RelaySettings, Section
 from rollout.server.settings import ServeSettings
 from tandem.config import RunConfig, load_config, setting_names, validate
 from tandem.progress import show_logs
@@ -66,6 +66,18 @@ def _convert(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     log.info("Wrote %s.", args.DST)
 
 
+def _pull(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from bridge.sync.mirror import mirror
+
+    mirror(args.SOURCE, args.DIR, args.follow)
+
+
+def _relay(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from bridge.sync.relay import relay
+
+    relay(args.SOURCE, validate(RelaySettings, flags))
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -95,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, handler: Callable[..., None], summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.set_defaults(handler=handler, source=None, settings=["step", "dtype", "max_shard_size"])
+        added.set_defaults(handler=handler, source=None, settings=[])
         return added
 
     for name, summary in (
@@ -117,6 +129,18 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--step", type=int, help="Which checkpoint of a run folder. By default the newest.")
     convert.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="By default the source model's.")
     convert.add_argument("--max-shard-size", default="2GB", help="The size of a safetensors file. Default: 2GB.")
+    convert.set_defaults(settings=["step", "dtype", "max_shard_size"])
+
+    source = "HOST:PORT of a trainer or relay, a sync folder, or its URL."
+    pull = command("pull", _pull, "Write the newest version as a HuggingFace folder.")
+    pull.add_argument("SOURCE", help=source)
+    pull.add_argument("DIR", type=Path, help="A new or empty folder, or one that this command wrote.")
+    pull.add_argument("--follow", action="store_true", help="Keep the folder current until interrupted.")
+    pull.set_defaults(settings=["follow"])
+
+    relay = command("relay", _relay, "Pull each version once, and pass it on to other pullers.")
+    relay.add_argument("SOURCE", help=source)
+    _add_settings(relay, RelaySettings)
     return parser
 
 

@@ -104,4 +104,6 @@ def load_config(path: Path, flags: Mapping[str, Any]) -> RunConfig:
     config = validate(RunConfig, values)
     if not config.rollout.custom_rm_path:
         raise UserError("rollout.custom_rm_path is required: it names the reward function, as file.py:name.")
+    if config.rollout.publish_only and not config.rollout.servers:
+        raise UserError("rollout.publish_only needs an endpoint in rollout.servers.")
     return config

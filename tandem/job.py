@@ -4,12 +4,11 @@ import logging
 import os
 from contextlib import ExitStack, closing
 
-from bridge import WeightStore
+from bridge import WeightClient
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
 from bridge.huggingface import CHAT_TEMPLATE, ModelFolder, read_companions
-from bridge.network import Server, check_exposure
-from bridge.service import WeightService
+from bridge.network import Server, check_exposure, dialable
 from rollout.experience import Experience
 from rollout.plugins import check_signature
 from rollout.prompts import PromptEncoder
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def run_job(config: RunConfig, start_servers: bool) -> None:
     placement = Placement({}, [])
-    if start_servers:
+    if start_servers and not config.rollout.publish_only:
         placement = place(config.server, visible_gpus(), os.environ)
         check_server_python(config.server, placement)
     # Before anything imports JAX, a plugin included.
@@ -87,15 +86,19 @@ def _train(
 ) -> None:
     from bridge.convert.checkpoint import Checkpoint
     from tandem.loop import Loop
+    from tandem.publishing import Publisher
     from trainer_jax.precision import Precision
     from trainer_jax.trainer import Trainer
 
-    store = WeightStore()
-    service = WeightService(store)
     with ExitStack() as stack:
-        services = {**service.as_services(), **experience.pool.as_services()}
+        publisher = stack.enter_context(closing(Publisher(config.weights, model.config, files)))
+        registry = {} if config.rollout.publish_only else experience.pool.as_services()
+        services = {**publisher.service.as_services(), **registry}
         server = stack.enter_context(Server(config.weights.listen, services, config.insecure))
         log.info("Publishing weights at %s.", server.address)
+        if placement.servers:  # They dial as this does, and a certificate without this address would strand them.
+            with WeightClient(dialable(server.address)) as client:
+                client.get_version()
         saved = Checkpoint(run.checkpoints / str(start)) if start else None
         if saved:
             log.info("Resuming from step %d.", start)
@@ -110,11 +113,11 @@ def _train(
 
         # Only now: vLLM measures a GPU's free memory as it starts, so JAX must have taken its share.
         launcher = stack.enter_context(closing(Launcher(run.logs)))
-        launcher.start(model.path, config.server, placement, server.address)
+        launcher.start(model.path, config.server, placement, server.address, config.weights.folder)
 
         def on_wait(what: str) -> None:
             launcher.check()
             progress.waiting(what)
 
         experience.on_wait = on_wait
-        Loop(config, trainer, experience, store, service, run, progress, model.config, files).train(start)
+        Loop(config, trainer, experience, publisher, run, progress, files).train(start)

@@ -43,10 +43,14 @@ class Launcher:
         self._logs = logs
         self._servers: list[tuple[subprocess.Popen[bytes], Path]] = []
 
-    def start(self, model: Path, settings: ServerSettings, placement: Placement, trainer: str) -> None:
+    def start(
+        self, model: Path, settings: ServerSettings, placement: Placement, trainer: str, folder: str | None
+    ) -> None:
         for number, place in enumerate(placement.servers):
             flags = {
-                "weights": dialable(trainer),
+                "weights": folder or dialable(trainer),
+                "trainer": dialable(trainer),
+                "drain": settings.drain,
                 "tensor-parallel-size": settings.tensor_parallel_size,
                 "max-model-len": settings.max_model_len,
                 "gpu-memory-utilization": place.gpu_memory_utilization,
@@ -59,8 +63,8 @@ class Launcher:
                 "-m",
                 "tandem",
                 "serve",
-                str(model),
                 "--exit-with-stdin",
+                str(model),
             ]
             command += [f"--{name}={value}" for name, value in flags.items() if value is not None]
             self._logs.mkdir(exist_ok=True)

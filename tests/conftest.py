@@ -8,7 +8,8 @@ from tandem.cli import NO_TELEMETRY
 
 # Before anything imports JAX, transformers or vLLM.
 os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", GRPC_ENABLE_FORK_SUPPORT="0")
-os.environ.pop("TANDEM_TOKEN", None)
+for name in [name for name in os.environ if name.startswith("TANDEM_")]:
+    del os.environ[name]
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -3,26 +3,48 @@
 import math
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
+def patiently(call, *arguments):
+    """A channel that has failed to connect waits a moment before it tries again."""
+    for _ in range(200):
+        with suppress(ConnectionError):
+            return call(*arguments)
+        time.sleep(0.05)
+    return call(*arguments)
+
+
+def _loopback(address):
+    return "127.0.0.1", int(address.rpartition(":")[2])
+
+
 class Link:
-    def __init__(self, target):
+    def __init__(self, *targets, listen="127.0.0.1:0"):
+        """With several targets it is a load balancer, which gives each connection to the next."""
+        self.connections = self.cuts = 0
+        self.down = False
         self.allowance = math.inf
         """Bytes that may still pass towards the client. Then `exhausted` is called before any more do."""
         self.exhausted = self.cut
         self.flowing = threading.Event()
         self.flowing.set()
-        self._target = ("127.0.0.1", int(target.rpartition(":")[2]))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets, self._lock = [], threading.Lock()
+        self._targets = [_loopback(target) for target in targets]
+        self._listener = socket.create_server(_loopback(listen))
+        self._sockets, self.lock = [], threading.Lock()
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
         with suppress(OSError):
             while True:
-                near, far = self._listener.accept()[0], socket.create_connection(self._target)
+                near = self._listener.accept()[0]
+                if self.down:
+                    near.close()
+                    continue
+                far = socket.create_connection(self._targets[self.connections % len(self._targets)])
+                self.connections += 1
                 self._sockets += [near, far]
                 for end in (near, far):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -32,7 +54,7 @@ class Link:
     def _pump(self, source, sink, counted):
         with suppress(OSError):
             while data := source.recv(65536):
-                with self._lock:
+                with self.lock:
                     self.allowance -= len(data) * counted
                     if self.allowance < 0:
                         self.allowance = math.inf
@@ -44,9 +66,14 @@ class Link:
 
     def cut(self):
         """End the connections there are. New ones are still accepted."""
+        self.cuts += 1
         while self._sockets:
             with self._sockets.pop() as end, suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+
+    def go_down(self):
+        self.down = True
+        self.cut()
 
     def __enter__(self):
         return self

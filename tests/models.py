@@ -3,9 +3,11 @@
 import json
 import string
 
+import ml_dtypes
 import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 WORDS = ["<s>", "</s>", "<end>", "<unk>", "<user>", "<assistant>", *string.ascii_lowercase, *string.digits]
@@ -68,6 +70,17 @@ def write_model(folder, variant="llama", seed=0, **saving):
         folder
     )
     return folder
+
+
+def weights_of(folder, seed=None):
+    """The model's own, or with a seed, ones in which every tensor is far from those."""
+    weights = {name: array for file in sorted(folder.glob("*.safetensors")) for name, array in load_file(file).items()}
+    if seed is None:
+        return weights
+    random = np.random.default_rng(seed)
+    return {
+        name: (a + 0.05 * random.normal(size=a.shape)).astype(ml_dtypes.bfloat16) for name, a in sorted(weights.items())
+    }
 
 
 def edit_config(folder, drop=(), **fields):

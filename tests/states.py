@@ -1,5 +1,7 @@
 """States to push, and their comparison bit by bit."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 
@@ -23,3 +25,18 @@ def random_state(version, tensors=4, size=2**20):
 
 def bits(state):
     return state[WEIGHTS_SEQ_NO], {name: (a.dtype, a.shape, hash(a.tobytes())) for name, a in state["weights"].items()}
+
+
+def nudged(earlier, share=0.01):
+    """The next version, as after a small step: a few values have moved to a neighbouring bit pattern."""
+    version = earlier[WEIGHTS_SEQ_NO] + 1
+    random, weights = np.random.default_rng([version, 1]), copy.deepcopy(earlier["weights"])
+    for array in weights.values():
+        words = array.reshape(-1).view(f"i{array.itemsize}")
+        where = random.choice(len(words), round(share * len(words)), replace=False)
+        words[where] += random.choice([-1, 1], len(where)).astype(words.dtype)
+    return state(version, **weights)
+
+
+def size_of(state):
+    return sum(array.nbytes for array in state["weights"].values())

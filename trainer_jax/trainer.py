@@ -110,7 +110,8 @@ class Trainer:
         loss, norm = float(totals.loss), float(self._norm(totals.gradient))
         applied = tokens > 0 and math.isfinite(loss) and math.isfinite(norm)
         if applied:
-            self.params, self.optimizer_state = self._update(self.params, self.optimizer_state, totals.gradient)
+            updated = self._update(self.params, self.optimizer_state, totals.gradient)
+            self.params, self.optimizer_state = jax.block_until_ready(updated)  # Or publishing would get its time.
         else:
             reason = "its loss or gradient is not finite" if tokens else "it has no scored tokens"
             log.warning("A step left the weights as they were: %s.", reason)

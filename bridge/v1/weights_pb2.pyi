@@ -89,8 +89,14 @@ class PullIfNewerRequest(_message.Message):
     HELD_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     HELD_DIGESTS_FIELD_NUMBER: _builtins.int
+    MAX_INLINE_BYTES_FIELD_NUMBER: _builtins.int
+    ACCEPT_PATCHES_FIELD_NUMBER: _builtins.int
     wait_seconds: _builtins.float
     """How long the source may wait for a newer version to appear. Zero answers at once."""
+    max_inline_bytes: _builtins.int
+    """If the chunks would hold more bytes than this, the source sends `deferred` in their place. Unset: no limit."""
+    accept_patches: _builtins.bool
+    """The client can apply patches. Without this it gets none."""
     @_builtins.property
     def held(self) -> Global___Version:
         """What the client holds. A greater number is newer, and so is any version of another lineage.
@@ -99,7 +105,9 @@ class PullIfNewerRequest(_message.Message):
 
     @_builtins.property
     def held_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Digests of entries whose bytes the client has already. It gets no chunks for those."""
+        """Digests of the entries that the client has. An entry that is among them gets no chunks, and one whose
+        earlier state is among them may get patches.
+        """
 
     def __init__(
         self,
@@ -107,22 +115,90 @@ class PullIfNewerRequest(_message.Message):
         held: Global___Version | None = ...,
         wait_seconds: _builtins.float = ...,
         held_digests: _abc.Iterable[_builtins.bytes] | None = ...,
+        max_inline_bytes: _builtins.int | None = ...,
+        accept_patches: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_inline_bytes", b"_max_inline_bytes", "held", b"held", "max_inline_bytes", b"max_inline_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "held_digests", b"held_digests", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_inline_bytes", b"_max_inline_bytes", "accept_patches", b"accept_patches", "held", b"held", "held_digests", b"held_digests", "max_inline_bytes", b"max_inline_bytes", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_inline_bytes: _TypeAlias = _typing.Literal["max_inline_bytes"]  # noqa: Y015
+    _WhichOneofArgType__max_inline_bytes: _TypeAlias = _typing.Literal["_max_inline_bytes", b"_max_inline_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_inline_bytes) -> _WhichOneofReturnType__max_inline_bytes | None: ...
 
 Global___PullIfNewerRequest: _TypeAlias = PullIfNewerRequest  # noqa: Y015
 
 @_typing.final
-class PullIfNewerResponse(_message.Message):
+class FetchRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WANTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def wants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Want]:
+        """Answered in order. Patches may be among the chunks."""
+
+    def __init__(
+        self,
+        *,
+        wants: _abc.Iterable[Global___Want] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["wants", b"wants"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
+
+@_typing.final
+class Want(_message.Message):
+    """What a client lacks of one entry."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    HELD_DIGEST_FIELD_NUMBER: _builtins.int
+    HELD_BYTES_FIELD_NUMBER: _builtins.int
+    entry: _builtins.int
+    """Repeated in the entry's chunks."""
+    digest: _builtins.bytes
+    """The entry's digest in the manifest."""
+    held_digest: _builtins.bytes
+    """The digest of the bytes that the client has in the entry's place, if any."""
+    held_bytes: _builtins.int
+    """Set if a cut left the client with only so many of the first bytes of `held_digest`."""
+    def __init__(
+        self,
+        *,
+        entry: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
+        held_digest: _builtins.bytes = ...,
+        held_bytes: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_held_bytes", b"_held_bytes", "held_bytes", b"held_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held_bytes", b"_held_bytes", "digest", b"digest", "entry", b"entry", "held_bytes", b"held_bytes", "held_digest", b"held_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__held_bytes: _TypeAlias = _typing.Literal["held_bytes"]  # noqa: Y015
+    _WhichOneofArgType__held_bytes: _TypeAlias = _typing.Literal["_held_bytes", b"_held_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__held_bytes) -> _WhichOneofReturnType__held_bytes | None: ...
+
+Global___Want: _TypeAlias = Want  # noqa: Y015
+
+@_typing.final
+class PullReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
     CURRENT_FIELD_NUMBER: _builtins.int
     MANIFEST_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    DEFERRED_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The payload of `chunk`, at most 2 MiB. It is first so that a client can find it without copying it."""
+    deferred: _builtins.bool
+    """The client is to call Fetch. The source keeps the version for it while this call stays open, for some seconds."""
     @_builtins.property
     def current(self) -> Global___Version:
         """The source's version, when it has nothing newer."""
@@ -133,24 +209,26 @@ class PullIfNewerResponse(_message.Message):
 
     @_builtins.property
     def chunk(self) -> Global___Chunk:
-        """Bytes of one entry."""
+        """Says what `data` is."""
 
     def __init__(
         self,
         *,
+        data: _builtins.bytes = ...,
         current: Global___Version | None = ...,
         manifest: Global___Manifest | None = ...,
         chunk: Global___Chunk | None = ...,
+        deferred: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "current", b"current", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "current", b"current", "deferred", b"deferred", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "current", b"current", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "current", b"current", "data", b"data", "deferred", b"deferred", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["current", "manifest", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["current", "manifest", "chunk", "deferred"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
-Global___PullIfNewerResponse: _TypeAlias = PullIfNewerResponse  # noqa: Y015
+Global___PullReply: _TypeAlias = PullReply  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):
@@ -190,9 +268,7 @@ class Manifest(_message.Message):
     kind: Global___Manifest.Kind.ValueType
     """A client refuses a kind that it cannot apply."""
     digest: _builtins.bytes
-    """Identifies the content, whatever the version: XXH3-128 over the entries in order, each as the UTF-8 text
-    "NAME DTYPE [D0,D1,...] ROW_START ROW_STOP HEX_DIGEST\\n".
-    """
+    """Identifies the content, whatever the version: XXH3-128 of the entries' digests, joined in order."""
     base_digest: _builtins.bytes
     """For an adapter, the `digest` of its base model."""
     config_json: _builtins.str
@@ -237,7 +313,7 @@ class Entry(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The tensor's name: any text, never used as a path."""
+    """The tensor's name. It is never used as a path, and one that looks like a way out of a folder is refused."""
     dtype: _builtins.str
     """The dtype as NumPy or ml_dtypes names it, such as "bfloat16". Little-endian, unless it starts with ">"."""
     row_start: _builtins.int
@@ -245,7 +321,7 @@ class Entry(_message.Message):
     row_stop: _builtins.int
     """One past the last index along the first axis."""
     digest: _builtins.bytes
-    """XXH3-128 of the range's bytes, in canonical (big-endian) form."""
+    """XXH3-128, big-endian, of the UTF-8 text "NAME DTYPE [D0,D1,...] ROW_START ROW_STOP\\n" and then the range's bytes."""
     address: _builtins.str
     """HOST:PORT of the weight service that holds these bytes. Empty means the one that sent the manifest."""
     @_builtins.property
@@ -273,30 +349,81 @@ Global___Entry: _TypeAlias = Entry  # noqa: Y015
 
 @_typing.final
 class Chunk(_message.Message):
-    """A run of one entry's bytes."""
+    """One step towards an entry's bytes. An entry's chunks are consecutive and apply in order: plain ones, then patches."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ENTRY_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    WORD_BYTES_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
     entry: _builtins.int
     """Index into the manifest's entries."""
     offset: _builtins.int
-    """Where `data` starts within the entry's bytes."""
-    data: _builtins.bytes
-    """At most 1 MiB, well within gRPC's default message limit."""
+    """Where within the entry's bytes the plain data goes, or the patch counts from."""
+    digest: _builtins.bytes
+    """For plain data, the digest of the state that it is part of: the entry's own, or one that the patches start from."""
+    changes: _builtins.int
+    """For a patch, how many words it changes. Zero means plain data."""
+    word_bytes: _builtins.int
+    """For a patch, the bytes in a word: 1, 2, 4 or 8."""
+    last: _builtins.bool
+    """The entry has no further chunks."""
     def __init__(
         self,
         *,
         entry: _builtins.int = ...,
         offset: _builtins.int = ...,
-        data: _builtins.bytes = ...,
+        digest: _builtins.bytes = ...,
+        changes: _builtins.int = ...,
+        word_bytes: _builtins.int = ...,
+        last: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "entry", b"entry", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "digest", b"digest", "entry", b"entry", "last", b"last", "offset", b"offset", "word_bytes", b"word_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+
+@_typing.final
+class GetFilesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetFilesRequest: _TypeAlias = GetFilesRequest  # noqa: Y015
+
+@_typing.final
+class GetFilesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The file's name within a HuggingFace folder."""
+    data: _builtins.bytes
+    """Its next bytes."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetFilesResponse: _TypeAlias = GetFilesResponse  # noqa: Y015

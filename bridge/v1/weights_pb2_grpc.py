@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class WeightServiceStub:
     """Hands out the newest version of a model's weights. Clients poll; the source never calls them.
+    docs/protocol.md walks through a client.
     """
 
     def __init__(self, channel):
@@ -43,12 +44,23 @@ class WeightServiceStub:
         self.PullIfNewer = channel.unary_stream(
                 '/bridge.v1.WeightService/PullIfNewer',
                 request_serializer=bridge_dot_v1_dot_weights__pb2.PullIfNewerRequest.SerializeToString,
-                response_deserializer=bridge_dot_v1_dot_weights__pb2.PullIfNewerResponse.FromString,
+                response_deserializer=bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+                _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/bridge.v1.WeightService/Fetch',
+                request_serializer=bridge_dot_v1_dot_weights__pb2.FetchRequest.SerializeToString,
+                response_deserializer=bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+                _registered_method=True)
+        self.GetFiles = channel.unary_stream(
+                '/bridge.v1.WeightService/GetFiles',
+                request_serializer=bridge_dot_v1_dot_weights__pb2.GetFilesRequest.SerializeToString,
+                response_deserializer=bridge_dot_v1_dot_weights__pb2.GetFilesResponse.FromString,
                 _registered_method=True)
 
 
 class WeightServiceServicer:
     """Hands out the newest version of a model's weights. Clients poll; the source never calls them.
+    docs/protocol.md walks through a client.
     """
 
     def GetVersion(self, request, context):
@@ -60,7 +72,22 @@ class WeightServiceServicer:
 
     def PullIfNewer(self, request, context):
         """One whole version, if the source has a newer one than the client, whatever is published meanwhile.
-        The stream is either a single `current`, or the manifest's parts followed by chunks.
+        The stream is a single `current`, or the manifest's parts followed by chunks or by `deferred`.
+        ABORTED: the source has let go of that version; pull again. FAILED_PRECONDITION: it cannot be sent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """Chunks for some entries of a manifest, so that several connections can share a large transfer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetFiles(self, request, context):
+        """The tokenizer and the other small files of the newest version's HuggingFace folder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,7 +104,17 @@ def add_WeightServiceServicer_to_server(servicer, server):
             'PullIfNewer': grpc.unary_stream_rpc_method_handler(
                     servicer.PullIfNewer,
                     request_deserializer=bridge_dot_v1_dot_weights__pb2.PullIfNewerRequest.FromString,
-                    response_serializer=bridge_dot_v1_dot_weights__pb2.PullIfNewerResponse.SerializeToString,
+                    response_serializer=bridge_dot_v1_dot_weights__pb2.PullReply.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=bridge_dot_v1_dot_weights__pb2.FetchRequest.FromString,
+                    response_serializer=bridge_dot_v1_dot_weights__pb2.PullReply.SerializeToString,
+            ),
+            'GetFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetFiles,
+                    request_deserializer=bridge_dot_v1_dot_weights__pb2.GetFilesRequest.FromString,
+                    response_serializer=bridge_dot_v1_dot_weights__pb2.GetFilesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,6 +126,7 @@ def add_WeightServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class WeightService:
     """Hands out the newest version of a model's weights. Clients poll; the source never calls them.
+    docs/protocol.md walks through a client.
     """
 
     @staticmethod
@@ -134,7 +172,61 @@ class WeightService:
             target,
             '/bridge.v1.WeightService/PullIfNewer',
             bridge_dot_v1_dot_weights__pb2.PullIfNewerRequest.SerializeToString,
-            bridge_dot_v1_dot_weights__pb2.PullIfNewerResponse.FromString,
+            bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bridge.v1.WeightService/Fetch',
+            bridge_dot_v1_dot_weights__pb2.FetchRequest.SerializeToString,
+            bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bridge.v1.WeightService/GetFiles',
+            bridge_dot_v1_dot_weights__pb2.GetFilesRequest.SerializeToString,
+            bridge_dot_v1_dot_weights__pb2.GetFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WeightServiceStub:
-    """Hands out the newest version of a model's weights. Clients poll; the source never calls them."""
+    """Hands out the newest version of a model's weights. Clients poll; the source never calls them.
+    docs/protocol.md walks through a client.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,25 +37,39 @@ class WeightServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WeightServiceAsyncStub: ...
     GetVersion: _grpc.UnaryUnaryMultiCallable[_weights_pb2.GetVersionRequest, _weights_pb2.GetVersionResponse]
     """The newest version, without its weights."""
-    PullIfNewer: _grpc.UnaryStreamMultiCallable[_weights_pb2.PullIfNewerRequest, _weights_pb2.PullIfNewerResponse]
+    PullIfNewer: _grpc.UnaryStreamMultiCallable[_weights_pb2.PullIfNewerRequest, _weights_pb2.PullReply]
     """One whole version, if the source has a newer one than the client, whatever is published meanwhile.
-    The stream is either a single `current`, or the manifest's parts followed by chunks.
+    The stream is a single `current`, or the manifest's parts followed by chunks or by `deferred`.
+    ABORTED: the source has let go of that version; pull again. FAILED_PRECONDITION: it cannot be sent.
     """
+    Fetch: _grpc.UnaryStreamMultiCallable[_weights_pb2.FetchRequest, _weights_pb2.PullReply]
+    """Chunks for some entries of a manifest, so that several connections can share a large transfer."""
+    GetFiles: _grpc.UnaryStreamMultiCallable[_weights_pb2.GetFilesRequest, _weights_pb2.GetFilesResponse]
+    """The tokenizer and the other small files of the newest version's HuggingFace folder."""
 
 @_typing.type_check_only
 class WeightServiceAsyncStub(WeightServiceStub):
-    """Hands out the newest version of a model's weights. Clients poll; the source never calls them."""
+    """Hands out the newest version of a model's weights. Clients poll; the source never calls them.
+    docs/protocol.md walks through a client.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetVersion: _aio.UnaryUnaryMultiCallable[_weights_pb2.GetVersionRequest, _weights_pb2.GetVersionResponse]  # type: ignore[assignment]
     """The newest version, without its weights."""
-    PullIfNewer: _aio.UnaryStreamMultiCallable[_weights_pb2.PullIfNewerRequest, _weights_pb2.PullIfNewerResponse]  # type: ignore[assignment]
+    PullIfNewer: _aio.UnaryStreamMultiCallable[_weights_pb2.PullIfNewerRequest, _weights_pb2.PullReply]  # type: ignore[assignment]
     """One whole version, if the source has a newer one than the client, whatever is published meanwhile.
-    The stream is either a single `current`, or the manifest's parts followed by chunks.
+    The stream is a single `current`, or the manifest's parts followed by chunks or by `deferred`.
+    ABORTED: the source has let go of that version; pull again. FAILED_PRECONDITION: it cannot be sent.
     """
+    Fetch: _aio.UnaryStreamMultiCallable[_weights_pb2.FetchRequest, _weights_pb2.PullReply]  # type: ignore[assignment]
+    """Chunks for some entries of a manifest, so that several connections can share a large transfer."""
+    GetFiles: _aio.UnaryStreamMultiCallable[_weights_pb2.GetFilesRequest, _weights_pb2.GetFilesResponse]  # type: ignore[assignment]
+    """The tokenizer and the other small files of the newest version's HuggingFace folder."""
 
 class WeightServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Hands out the newest version of a model's weights. Clients poll; the source never calls them."""
+    """Hands out the newest version of a model's weights. Clients poll; the source never calls them.
+    docs/protocol.md walks through a client.
+    """
 
     @_abc_1.abstractmethod
     def GetVersion(
@@ -68,9 +84,26 @@ class WeightServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _weights_pb2.PullIfNewerRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_weights_pb2.PullIfNewerResponse], _abc.AsyncIterator[_weights_pb2.PullIfNewerResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_weights_pb2.PullReply], _abc.AsyncIterator[_weights_pb2.PullReply]]:
         """One whole version, if the source has a newer one than the client, whatever is published meanwhile.
-        The stream is either a single `current`, or the manifest's parts followed by chunks.
+        The stream is a single `current`, or the manifest's parts followed by chunks or by `deferred`.
+        ABORTED: the source has let go of that version; pull again. FAILED_PRECONDITION: it cannot be sent.
         """
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _weights_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_weights_pb2.PullReply], _abc.AsyncIterator[_weights_pb2.PullReply]]:
+        """Chunks for some entries of a manifest, so that several connections can share a large transfer."""
+
+    @_abc_1.abstractmethod
+    def GetFiles(
+        self,
+        request: _weights_pb2.GetFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_weights_pb2.GetFilesResponse], _abc.AsyncIterator[_weights_pb2.GetFilesResponse]]:
+        """The tokenizer and the other small files of the newest version's HuggingFace folder."""
 
 def add_WeightServiceServicer_to_server(servicer: WeightServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,14 +3,10 @@
 import asyncio
 import dataclasses
 import os
-import tempfile
 import uuid
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors.numpy import save_file
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import WeightTransferConfig
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
@@ -21,8 +17,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from bridge.errors import UserError, suggestion
-from bridge.store import NO_VERSION, Version
 from bridge.v1 import weights_pb2
+from bridge.versions import NO_VERSION, Version
 from rollout.server.plugin import TRANSFER_BACKEND
 from rollout.server.settings import EngineSettings
 from rollout.settings import check_temperature
@@ -82,6 +78,7 @@ def _untag(tag: str) -> weights_pb2.Version:
 class Engine:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
+        self._loads = 0
 
     @classmethod
     async def start(cls, model: Path, settings: EngineSettings) -> "Engine":
@@ -104,7 +101,9 @@ class Engine:
             raise UserError(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
         try:
             params = sampling_params(asked, context - len(tokens))
-            [output] = [out async for out in self._llm.generate(tokens_input(tokens), params, uuid.uuid4().hex)]
+            # The salt keeps a request away from the cache blocks of earlier weights.
+            prompt = tokens_input(tokens, cache_salt=str(self._loads))
+            [output] = [out async for out in self._llm.generate(prompt, params, uuid.uuid4().hex)]
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
         [done] = output.outputs
@@ -122,16 +121,17 @@ class Engine:
         """Give the weights already loaded a new version."""
         await self._llm.update_weight_version(_tag(version))
 
-    async def load(self, weights: Mapping[str, np.ndarray], version: Version) -> None:
-        """Swap in every tensor. vLLM cannot roll back, so after a failure the engine stays paused for good."""
-        with tempfile.NamedTemporaryFile(prefix="tandem-", suffix=".safetensors") as file:
-            await asyncio.to_thread(save_file, dict(weights), file.name)
-            # Running requests keep their tokens, and compute their cache again under the new weights.
-            await self._llm.pause_generation(mode="keep", clear_cache=True)
-            await self._llm.start_weight_update()
-            await self._llm.update_weights(WeightTransferUpdateRequest({"path": file.name}))
-            await self._llm.finish_weight_update(_tag(version))
-            await self._llm.resume_generation()
+    async def load(self, file: str, names: list[str], version: Version, keep_cache: bool) -> None:
+        """Swap in every tensor from a safetensors file. vLLM cannot roll back, so a failure leaves it paused for good.
+
+        Running requests keep their tokens. Without `keep_cache` they compute their cache again under the new weights.
+        """
+        await self._llm.pause_generation(mode="keep", clear_cache=not keep_cache)
+        await self._llm.start_weight_update()
+        await self._llm.update_weights(WeightTransferUpdateRequest({"path": file, "names": names}))
+        await self._llm.finish_weight_update(_tag(version))
+        self._loads += 1
+        await self._llm.resume_generation()
 
     async def watch(self) -> None:
         """Raises once the engine's process has died."""

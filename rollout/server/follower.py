@@ -1,35 +1,37 @@
-"""Keeps an engine on the newest version that a weight service has."""
+"""Keeps an engine on the newest version that its source has."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bridge import WEIGHTS_SEQ_NO, WeightClient
 from bridge.architecture import FAMILIES, read_architecture
 from bridge.errors import UserError
 from bridge.huggingface import FLOAT_DTYPES, ModelFolder
+from bridge.manifest import layout_of
 from bridge.names import check_tensors, is_derived
-from bridge.store import NO_VERSION, Version
+from bridge.sync.source import Source
+from bridge.versions import Version
+from rollout.server.gate import Gate
+from rollout.server.host_copy import HostCopy
 
 if TYPE_CHECKING:
     from rollout.server.engine import Engine
 
 log = logging.getLogger(__name__)
 
-LONG_POLL_SECONDS = 30
-RETRY_SECONDS = 0.5
 
-
-def loadable(weights: Mapping[str, np.ndarray], config: Any, model: ModelFolder) -> dict[str, np.ndarray]:
-    """The tensors to load, if they make the very model that is being served.
+def check_version(weights: Mapping[str, np.ndarray], config: Any, model: ModelFolder) -> None:
+    """Make sure that these make the very model that is being served.
 
     vLLM cannot be left to judge: it misses an absent part of a fused tensor, and has no way back from a failure.
     """
-    weights = {name: array for name, array in weights.items() if not is_derived(name, model.tied)}
-    check_tensors("It", {name: array.shape for name, array in weights.items()}, model.shapes)
+    shapes = {name: array.shape for name, array in weights.items() if not is_derived(name, model.tied)}
+    check_tensors("It", shapes, model.shapes)
     for name, array in weights.items():
         if array.dtype not in FLOAT_DTYPES.values():
             raise UserError(f"{name} has the unsupported dtype {array.dtype}.")
@@ -37,7 +39,6 @@ def loadable(weights: Mapping[str, np.ndarray], config: Any, model: ModelFolder)
         theirs, ours = (_computation(each) for each in (config, model.config))
         for field in (field for field in theirs if theirs[field] != ours[field]):
             raise UserError(f"Its config has {field} = {theirs[field]}, and this server's model has {ours[field]}.")
-    return weights
 
 
 def _computation(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,56 +50,54 @@ def _computation(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Follower:
-    def __init__(self, engine: "Engine", model: ModelFolder, source: str) -> None:
-        self.version = NO_VERSION
-        """What the engine holds."""
-        self.problem = ""
-        """Why it is not the source's newest, if that is known."""
-        self._engine, self._model = engine, model
-        self._seen = NO_VERSION  # Ahead of `version` after a refusal, so that the same one is not pulled again.
-        self._changed = asyncio.Condition()
+    """Downloads and verifies while the engine generates, and pauses it only for the swap."""
+
+    def __init__(self, engine: "Engine", gate: Gate, model: ModelFolder, source: str) -> None:
+        self._engine, self._gate, self._model = engine, gate, model
+        self._refusal = ""
         # Knowing the bits it started with, the server need not download them as version 0.
-        floats = (name for name in model.shapes if model.stored[name].dtype in FLOAT_DTYPES)
-        self._client = WeightClient(source, held={name: model.read(name) for name in floats})
-        self._loaded_digest = self._client.digest
+        floats = {
+            n: (model.dtype(n), shape) for n, shape in model.shapes.items() if model.stored[n].dtype in FLOAT_DTYPES
+        }
+        self._copy = HostCopy(floats, model.read)
+        self._source = Source(source, self._copy.weights, in_place=True)
+        self._loaded_digest = self._source.client.digest
+
+    @property
+    def problem(self) -> str:
+        """Why the engine is not on the source's newest version, if that is known."""
+        return self._source.problem or self._refusal
 
     async def run(self) -> None:
-        with self._client:
+        with closing(self._source):
             while True:
-                try:
-                    state = await asyncio.to_thread(
-                        self._client.pull_if_newer, self._seen.number, wait=LONG_POLL_SECONDS
-                    )
-                except (OSError, ValueError) as error:
-                    self._report(str(error))
-                    await asyncio.sleep(RETRY_SECONDS)
-                    continue
-                if state is not None:
-                    await self._adopt(Version(self._client.lineage, state[WEIGHTS_SEQ_NO]), state["weights"])
+                await self._take_next()
 
-    async def _adopt(self, version: Version, weights: Mapping[str, np.ndarray]) -> None:
+    async def _take_next(self) -> None:
+        if (pulled := await asyncio.to_thread(self._source.poll)) is None:
+            return
+        version, weights = pulled
+        digest = self._source.client.digest
         try:
-            weights = loadable(weights, self._client.config, self._model)
+            check_version(weights, self._source.client.config, self._model)
         except UserError as error:
-            self._report(f"Version {version.number} is refused. {error}")
-        else:
-            if self._client.digest == self._loaded_digest:
+            self._refusal = f"Version {version.number} is refused. {error}"
+            log.warning("%s", self._refusal)
+            self._gate.refuse(version)
+            return
+        if not self._copy.holds(weights):  # They came from a folder, or in other dtypes.
+            self._copy = await asyncio.to_thread(HostCopy, layout_of(weights), weights.__getitem__)
+            await asyncio.to_thread(self._source.rebase, self._copy.weights)
+        await self._swap(version, digest)
+
+    async def _swap(self, version: Version, digest: str) -> None:
+        # The cache of an abandoned version must not reach the replies of a new one, as a predecessor's may.
+        succeeds = version.lineage == self._gate.version.lineage and version.number > self._gate.version.number
+        async with self._gate.swap(version):
+            began = time.monotonic()
+            if digest == self._loaded_digest:
                 await self._engine.rename(version)
             else:
-                await self._engine.load(weights, version)
-            self.version, self._loaded_digest, self.problem = version, self._client.digest, ""
-            log.info("Serving version %d.", version.number)
-        async with self._changed:
-            self._seen = version
-            self._changed.notify_all()
-
-    def _report(self, problem: str) -> None:
-        if problem != self.problem:
-            log.warning("%s", problem)
-        self.problem = problem
-
-    async def reach(self, minimum: Version) -> bool:
-        """Wait until the source has offered `minimum` or later, and say whether the engine took it."""
-        async with self._changed:
-            await self._changed.wait_for(lambda: self._seen.satisfies(minimum))
-        return self.version.satisfies(minimum)
+                await self._engine.load(self._copy.path, list(self._model.shapes), version, keep_cache=succeeds)
+            self._loaded_digest, self._refusal = digest, ""
+        log.info("Serving version %d after a pause of %.3f s.", version.number, time.monotonic() - began)

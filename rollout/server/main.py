@@ -12,7 +12,10 @@ import grpc
 from bridge import network
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
+from bridge.security import token_metadata
+from bridge.sync.source import Source, is_address
 from rollout.server.follower import Follower
+from rollout.server.gate import Gate
 from rollout.server.gpus import select_gpus
 from rollout.server.service import RolloutService
 from rollout.server.settings import ServeSettings
@@ -35,8 +38,9 @@ def serve(model: str, settings: ServeSettings) -> None:
     if find_spec("vllm") is None:
         raise UserError("Serving needs vLLM. Install Tandem with its `server` extra.")
     network.check_exposure(settings.listen, settings.insecure)
-    if (settings.trainer or settings.weights) and network.is_wildcard(settings.advertise or settings.listen):
-        raise UserError(f"The trainer cannot dial {settings.advertise or settings.listen}. Give --advertise HOST:PORT.")
+    if settings.weights:
+        Source(settings.weights).close()  # Reports a bad address, URL or certificate.
+    trainer = _choose_trainer(settings)
     # The engine takes a while to start, and a taken port should be reported before that.
     network.Server(settings.listen, {}, settings.insecure).close()
     for name, value in ENVIRONMENT.items():
@@ -47,18 +51,31 @@ def serve(model: str, settings: ServeSettings) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(select_gpus(settings.devices))
     with asyncio.Runner() as runner:
         # Not `runner.run`, which would hold back Ctrl-C until the engine has started.
-        runner.get_loop().run_until_complete(_serve(ModelFolder(model), settings))
+        runner.get_loop().run_until_complete(_serve(ModelFolder(model), settings, trainer))
 
 
-async def _serve(model: ModelFolder, settings: ServeSettings) -> None:
+def _choose_trainer(settings: ServeSettings) -> str | None:
+    trainer = settings.trainer or (settings.weights if settings.weights and is_address(settings.weights) else None)
+    if trainer and network.is_wildcard(advertised := settings.advertise or settings.listen):
+        if settings.trainer or settings.advertise:
+            raise UserError(f"The trainer cannot dial {advertised}. Give --advertise HOST:PORT.")
+        log.warning(
+            "Not registering, since no trainer can dial %s. To register, give --advertise HOST:PORT.", advertised
+        )
+        return None
+    return trainer
+
+
+async def _serve(model: ModelFolder, settings: ServeSettings, trainer: str | None) -> None:
     log.info("Starting vLLM on %s.", model.path)
     from rollout.server.engine import Engine
 
     async with AsyncExitStack() as stack:
         engine = await Engine.start(model.path, settings)
         stack.callback(engine.close)
-        follower = Follower(engine, model, settings.weights) if settings.weights else None
-        services = RolloutService(engine, follower).as_services()
+        gate = Gate(settings.drain)
+        follower = Follower(engine, gate, model, settings.weights) if settings.weights else None
+        services = RolloutService(engine, gate, follower).as_services()
         server, address = await network.start_async_server(settings.listen, services, settings.insecure)
         stack.push_async_callback(server.stop, None)
 
@@ -69,7 +86,7 @@ async def _serve(model: ModelFolder, settings: ServeSettings) -> None:
         tasks = [asyncio.create_task(stop.wait()), asyncio.create_task(engine.watch())]
         if follower:
             tasks.append(asyncio.create_task(follower.run()))
-        if trainer := settings.trainer or settings.weights:
+        if trainer:
             tasks.append(asyncio.create_task(_register(trainer, settings.advertise or address, bool(settings.trainer))))
         for task in tasks:
             stack.callback(task.cancel)
@@ -84,11 +101,11 @@ async def _register(trainer: str, address: str, must_be_trainer: bool) -> None:
     # A plain weight service has no registry, and the follower already reports a source that is down.
     quiet = () if must_be_trainer else (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAVAILABLE)
     last = None
-    async with grpc.aio.insecure_channel(trainer, network.channel_options()) as channel:
+    async with network.open_async_channel(trainer) as channel:
         registry = RegistryServiceStub(channel)
         while True:
             try:
-                await registry.Register(RegisterRequest(address=address), metadata=network.token_metadata(), timeout=10)
+                await registry.Register(RegisterRequest(address=address), metadata=token_metadata(), timeout=10)
                 last = None
             except grpc.aio.AioRpcError as error:
                 if error.code() not in (last, *quiet):

@@ -23,6 +23,9 @@ class EngineSettings(Section):
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
     """The share of each GPU's memory that vLLM takes."""
 
+    drain: bool = False
+    """Finish running requests before each swap of the weights, instead of continuing them on the new ones."""
+
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine, by their Python names."""
 
@@ -46,8 +49,8 @@ class ServerSettings(EngineSettings):
 
 
 class ServeSettings(EngineSettings):
-    weights: Address | None = None
-    """HOST:PORT of the weight service to follow. Without it, the model is frozen."""
+    weights: str | None = Field(None, min_length=1)
+    """What to follow: HOST:PORT, a sync folder or its URL. Without it, the model is frozen."""
 
     listen: Address = "127.0.0.1:0"
     """Where to answer. Port 0 picks a free one."""

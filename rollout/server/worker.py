@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 @dataclass
 class WeightFile(WeightTransferUpdateInfo):
     path: str
+    names: list[str]
 
 
 class FileTransfer(WeightTransferEngine):
@@ -24,7 +25,7 @@ class FileTransfer(WeightTransferEngine):
 
     def receive_weights(self, update_info: WeightFile) -> None:
         with safe_open(update_info.path, "pt") as file:
-            self.model.load_weights((name, file.get_tensor(name)) for name in file.offset_keys())
+            self.model.load_weights((name, file.get_tensor(name)) for name in update_info.names)
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)

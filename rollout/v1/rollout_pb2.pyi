@@ -55,6 +55,7 @@ class GenerateRequest(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MIN_VERSION_FIELD_NUMBER: _builtins.int
+    EXACT_VERSION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -65,7 +66,11 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def min_version(self) -> _weights_pb2.Version:
-        """If set, generation starts only once the server holds this version or a later one of its lineage."""
+        """Generation starts only once the server holds this version or a later one of its lineage."""
+
+    @_builtins.property
+    def exact_version(self) -> _weights_pb2.Version:
+        """This version samples every token: the server waits for it, and keeps it until the request is done."""
 
     def __init__(
         self,
@@ -73,12 +78,15 @@ class GenerateRequest(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___SamplingParams | None = ...,
         min_version: _weights_pb2.Version | None = ...,
+        exact_version: _weights_pb2.Version | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["min_version", b"min_version", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["min_version", b"min_version", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_demand: _TypeAlias = _typing.Literal["min_version", "exact_version"]  # noqa: Y015
+    _WhichOneofArgType_demand: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_demand) -> _WhichOneofReturnType_demand | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 

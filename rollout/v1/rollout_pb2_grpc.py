@@ -48,8 +48,8 @@ class RolloutServiceServicer:
 
     def Generate(self, request, context):
         """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
-        INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server will not reach
-        `min_version`. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
+        INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
+        passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

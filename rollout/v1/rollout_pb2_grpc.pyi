@@ -35,8 +35,8 @@ class RolloutServiceStub:
     def __new__(cls, channel: _aio.Channel) -> RolloutServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]
     """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
-    INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server will not reach
-    `min_version`. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
+    INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
+    passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
     """
 
 @_typing.type_check_only
@@ -46,8 +46,8 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]  # type: ignore[assignment]
     """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
-    INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server will not reach
-    `min_version`. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
+    INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
+    passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
     """
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -60,8 +60,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rollout_pb2.GenerateResponse], _abc.AsyncIterator[_rollout_pb2.GenerateResponse]]:
         """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
-        INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server will not reach
-        `min_version`. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
+        INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
+        passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
         """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

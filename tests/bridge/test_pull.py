@@ -1,13 +1,12 @@
 import threading
-import time
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from bridge import WEIGHTS_SEQ_NO, WeightClient, WeightStore, serve_weights
-from tests.link import Link
-from tests.states import bits, random_state, state
+from tests.link import Link, patiently
+from tests.states import bits, nudged, random_state, state
 
 
 def test_only_a_newer_version_is_pulled(store, client):
@@ -71,20 +70,41 @@ def test_a_publish_during_a_pull_does_not_mix_in(store, server):
         link.allowance, link.exhausted = 2**20, lambda: store.push(random_state(2, tensors=32))
         pulled = client.pull()
         assert store.get_version() == 2
-        assert bits(pulled) == bits(random_state(pulled[WEIGHTS_SEQ_NO], tensors=32))
+        assert bits(pulled) == bits(random_state(1, tensors=32))
 
 
-def test_after_a_cut_stream_the_old_version_is_whole_and_the_next_arrives(store, server):
+@pytest.mark.parametrize("shape", [(64, 2**19), (1, 2**25)])
+def test_a_cut_transfer_resumes_where_it_stopped(store, server, shape):
+    store.push(state(0, w=random_state(0, 1, 2**25)["weights"]["t0"].reshape(shape)))
     with Link(server.address) as link, WeightClient(link.address) as client:
+        link.allowance = 40 * 2**20
+        assert bits(client.pull()) == bits(store.pull())
+        assert link.cuts == 1
+        assert client.bytes_received <= 2**26 + 4 * 2**20  # A chunk for each connection may come twice.
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_while_the_source_is_down_the_old_version_stays_whole_and_the_progress_is_kept(store, server, in_place):
+    with Link(server.address) as link, WeightClient(link.address, in_place=in_place) as client:
         store.push(random_state(1))
         old = client.pull()
         store.push(random_state(2))
-        link.allowance = 2**21
+        link.allowance, link.exhausted = 6 * 2**20, link.go_down
         with pytest.raises(ConnectionError, match=link.address):
             client.pull_if_newer(1)
-        store.push(random_state(3))
-        assert bits(client.pull_if_newer(1)) == bits(random_state(3))
         assert bits(old) == bits(random_state(1))
+
+        link.down = False
+        store.push(nudged(random_state(2)))
+        assert bits(patiently(client.pull_if_newer, 1)) == bits(store.pull())
+        assert client.bytes_received < 2.3 * 8 * 2**20
+
+
+def test_a_large_pull_uses_several_connections(store, server):
+    store.push(random_state(0, tensors=16))
+    with Link(server.address) as link, WeightClient(link.address, connections=3) as client:
+        assert bits(client.pull()) == bits(store.pull())
+        assert link.connections == 3
 
 
 def test_a_client_rewinds_to_a_restarted_source():
@@ -95,12 +115,7 @@ def test_a_client_rewinds_to_a_restarted_source():
         client.pull()
         server.close()
         with serve_weights(second, server.address):
-            for _ in range(100):
-                try:
-                    pulled = client.pull_if_newer(9)
-                    break
-                except ConnectionError:
-                    time.sleep(0.1)
+            pulled = patiently(client.pull_if_newer, 9)
             assert (bits(pulled), client.lineage) == (bits(random_state(4)), second.lineage)
             assert client.pull_if_newer(4) is None
 
@@ -126,7 +141,7 @@ def test_an_array_altered_after_its_push_fails_its_digest(store, server, client)
     store.push(random_state(0))
     client.pull()
     store.pull()["weights"]["t2"][:8] = 0
-    with WeightClient(server.address) as late, pytest.raises(ValueError, match=r"t2 .* digest"):
+    with WeightClient(server.address) as late, pytest.raises(ValueError, match=r"t2 did not match .* digest"):
         late.pull()
 
 

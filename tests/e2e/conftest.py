@@ -1,7 +1,7 @@
 """A vLLM engine takes most of a minute to start, so each of these serves many tests."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,26 +9,46 @@ import grpc
 import numpy as np
 import pytest
 
-from bridge.service import to_wire
+from bridge import WEIGHTS_SEQ_NO, WeightStore
+from bridge.huggingface import ModelFolder
+from bridge.network import Server
+from bridge.service import WeightService
+from bridge.sync.publisher import FolderPublisher
+from bridge.sync.source import is_address
+from bridge.versions import Version, to_wire
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
 from tests import models
+from tests.certificates import tls_environment
 from tests.processes import Command, free_address
 
 TOKEN = "shared by the tests"
+# By name: the model, what it follows, and further flags. vLLM runs Qwen3 natively, and the others through transformers.
+SERVERS = {
+    "llama": ("llama", free_address, []),
+    "qwen3": ("qwen3", free_address, []),
+    "folder": ("qwen2-yarn", lambda: "sync", []),
+    "draining": ("qwen2", free_address, ["--drain", "--tensor-parallel-size", "2"]),
+}
 
 
 @dataclass
 class Served:
     model: Path
-    source: str | None
+    source: str
     command: Command
+    address: str
     channel: grpc.Channel
 
-    def start(self, prompt, minimum=None, **sampling):
-        sampling = wire.SamplingParams(**{"max_new_tokens": 8, "ignore_eos": True} | sampling)
-        request = wire.GenerateRequest(tokens=prompt, sampling=sampling, min_version=minimum and to_wire(minimum))
-        return RolloutServiceStub(self.channel).Generate(request, metadata=[("authorization", f"Bearer {TOKEN}")])
+    def start(self, prompt, minimum=None, exact=None, **sampling):
+        request = wire.GenerateRequest(
+            tokens=prompt,
+            sampling=wire.SamplingParams(**{"max_new_tokens": 8, "ignore_eos": True} | sampling),
+            min_version=minimum and to_wire(minimum),
+            exact_version=exact and to_wire(exact),
+        )
+        metadata = [("authorization", f"Bearer {TOKEN}")]
+        return RolloutServiceStub(self.channel).Generate(request, metadata=metadata, timeout=300)
 
     def generate(self, prompt, minimum=None, **sampling):
         [reply] = self.start(prompt, minimum, **sampling)
@@ -40,43 +60,68 @@ class Served:
         np.testing.assert_allclose(reply.log_probs, expected, atol=2e-4, rtol=0)
         return reply
 
+    @contextmanager
+    def publishing(self, listen=None):
+        """Gives a function that publishes the next version of a new lineage, where this server looks for it."""
+        store = WeightStore()
 
-@pytest.fixture(autouse=True)
-def _token(monkeypatch):
-    monkeypatch.setenv("TANDEM_TOKEN", TOKEN)
+        def publish(weights, **options):
+            store.push({WEIGHTS_SEQ_NO: store.get_version() + 1, "weights": weights}, **options)
+            version = Version(store.lineage, store.get_version())
+            if not is_address(self.source):
+                folder = FolderPublisher(self.source, 2, options.get("config", ModelFolder(self.model).config), {})
+                folder.publish(version, weights)
+                folder.settle()
+            return version
+
+        publish.service = WeightService(store)
+        listen = listen or (self.source if is_address(self.source) else "127.0.0.1:0")
+        with Server(listen, publish.service.as_services()) as server:
+            publish.address = server.address
+            yield publish
+
+
+@pytest.fixture(scope="package", autouse=True)
+def certificates(tmp_path_factory):
+    """Everything in this folder runs behind a token and TLS."""
+    folder = tmp_path_factory.mktemp("tls")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (tls_environment(folder) | {"TANDEM_TOKEN": TOKEN}).items():
+            patch.setenv(name, value)
+        yield folder
 
 
 @pytest.fixture(scope="package")
-def servers(tiny, tmp_path_factory):
-    """Gives a family's server. It started on a model that went through the converter both ways."""
+def servers(tiny, certificates, tmp_path_factory):
+    """Gives a server by its name. It started on a model that went through the converter both ways."""
+    running, credentials = {}, grpc.ssl_channel_credentials((certificates / "ca.pem").read_bytes())
+
+    def start(variant, source, flags):
+        folder, source = tmp_path_factory.mktemp(variant), source()
+        for paths in ((tiny(variant), "checkpoint"), ("checkpoint", "export", "--max-shard-size", "200KB")):
+            stack.enter_context(Command(folder / "convert.log", "convert-checkpoint", *paths)).finish()
+        flags = [*flags, "--weights", source, "--engine-args", '{"kv_cache_memory_bytes": 67108864}']
+        command = stack.enter_context(Command(folder / "serve.log", "serve", "export", *flags))
+        command.wait_for("Listening on")
+        address = re.search(r"Listening on (\S+)\.", command.output)[1]
+        channel = stack.enter_context(grpc.secure_channel(address, credentials))
+        return Served(tiny(variant), source if is_address(source) else str(folder / source), command, address, channel)
+
+    def server(name):
+        if name not in running:
+            running[name] = start(*SERVERS[name])
+        return running[name]
+
     with ExitStack() as stack:
-        running = {}
-
-        def server(variant):
-            if variant not in running:
-                folder, source = (
-                    tmp_path_factory.mktemp(variant),
-                    None if variant.startswith("qwen2") else free_address(),
-                )
-                for paths in ((tiny(variant), "checkpoint"), ("checkpoint", "export", "--max-shard-size", "200KB")):
-                    stack.enter_context(Command(folder / "convert.log", "convert-checkpoint", *paths)).finish()
-                flags = [
-                    "--engine-args",
-                    '{"kv_cache_memory_bytes": 67108864}',
-                    *(["--weights", source] if source else []),
-                ]
-                command = stack.enter_context(
-                    Command(folder / "serve.log", "serve", "export", *flags, TANDEM_TOKEN=TOKEN)
-                )
-                command.wait_for("Listening on")
-                channel = grpc.insecure_channel(re.search(r"Listening on (\S+)\.", command.output)[1])
-                running[variant] = Served(tiny(variant), source, command, stack.enter_context(channel))
-            return running[variant]
-
         yield server
 
 
-# vLLM runs Llama through transformers' own modules, and Qwen3 through modules of its own.
-@pytest.fixture(params=["llama", "qwen3"])
+@pytest.fixture(params=["llama", "qwen3", "folder"])
 def served(servers, request):
     return servers(request.param)
+
+
+@pytest.fixture
+def publish(served):
+    with served.publishing() as publish:
+        yield publish

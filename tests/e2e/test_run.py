@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.certificates import tls_environment
 from tests.processes import Command, write_project
 
 
@@ -12,7 +13,7 @@ def run(tiny, tmp_path):
 
 
 def test_ctrl_c_leaves_no_child_behind(run):
-    with run() as command:
+    with run("--weights.folder", "sync") as command:
         command.wait_for("step 2/")
         assert len(command.survivors()) >= 3  # The trainer, the server and vLLM's engine.
         command.press_ctrl_c()
@@ -33,3 +34,10 @@ def test_a_server_that_cannot_start_ends_the_run_with_its_reason(run):
     with run("--server.engine-args", '{"max_num_seq": 4}') as command:
         assert "Did you mean max_num_seqs?" in command.finish(status=2)
         assert command.survivors() == []
+
+
+def test_a_certificate_that_its_own_servers_would_refuse_ends_the_run(run, tmp_path, monkeypatch):
+    for name, value in tls_environment(tmp_path / "tls", names=["elsewhere"]).items():
+        monkeypatch.setenv(name, value)
+    with run() as command:
+        assert "verification" in command.finish(status=2).lower()

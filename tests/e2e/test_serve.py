@@ -1,118 +1,25 @@
-import time
-from contextlib import contextmanager
-
 import grpc
-import ml_dtypes
-import numpy as np
 import pytest
 
-from bridge import WEIGHTS_SEQ_NO, WeightStore
-from bridge.huggingface import ModelFolder
-from bridge.network import Server
-from bridge.service import WeightService
-from bridge.store import Version
 from tests import models, rpcs
-from tests.e2e.conftest import TOKEN
-
-EMBEDDING, KEYS = "model.embed_tokens.weight", "model.layers.1.self_attn.k_proj.weight"
-
-
-def weights_of(model, seed=None):
-    """The model's own, or with a seed, ones in which every tensor is far from those."""
-    folder, random = ModelFolder(model), np.random.default_rng(seed)
-    weights = {name: folder.read(name) for name in folder.shapes}
-    if seed is None:
-        return weights
-    return {name: (a + 0.05 * random.normal(size=a.shape)).astype(ml_dtypes.bfloat16) for name, a in weights.items()}
-
-
-@contextmanager
-def publishing(served):
-    store = WeightStore()
-    service = WeightService(store)
-
-    def publish(weights, **options):
-        store.push({WEIGHTS_SEQ_NO: store.get_version() + 1, "weights": weights}, **options)
-        return Version(store.lineage, store.get_version())
-
-    publish.service = service
-    with Server(served.source, service.as_services()):
-        yield publish
-
-
-@pytest.fixture
-def publish(served):
-    with publishing(served) as publish:
-        yield publish
+from tests.e2e.conftest import SERVERS, TOKEN
+from tests.models import weights_of
 
 
 @pytest.fixture
 def llama(servers):
     """Back on the weights that it started with."""
     served = servers("llama")
-    with publishing(served) as publish:
+    with served.publishing() as publish:
         served.generate([1], publish(weights_of(served.model)))
     return served
 
 
-@pytest.mark.parametrize("variant", ["llama", "qwen3", "qwen2-yarn"])
-def test_an_export_gives_the_logprobs_of_transformers_until_there_is_a_version(servers, variant):
-    served = servers(variant)
+@pytest.mark.parametrize("name", SERVERS)
+def test_an_export_gives_the_logprobs_of_transformers_until_there_is_a_version(servers, name):
+    served = servers(name)
     reply = served.assert_samples_from(models.reference(served.model), prompt=[n % 64 for n in range(256)])
     assert [(span.version.number, span.start, span.end) for span in reply.weight_versions] == [(-1, 0, 8)]
-
-
-def test_the_bits_a_server_holds_are_not_downloaded(served):
-    with publishing(served) as publish:
-        served.generate([1], publish(weights_of(served.model)))
-    with publishing(served) as publish:
-        version = publish(weights_of(served.model))
-        [span] = served.generate([1], version).weight_versions
-        assert (span.version.lineage, span.version.number, publish.service.bytes_sent) == (version.lineage, 0, 0)
-
-
-def test_each_version_scores_a_long_cached_prompt_as_a_cold_load_would(served, publish):
-    for seed in (1, 2):
-        weights = weights_of(served.model, seed)
-        served.assert_samples_from(models.reference(served.model, weights), publish(weights), [5, 6, 7, 8] * 50)
-
-
-def test_a_tied_head_follows_the_embedding(served, publish):
-    served.generate([1], publish(weights_of(served.model)))
-    weights = weights_of(served.model) | {EMBEDDING: weights_of(served.model, 3)[EMBEDDING]}
-    served.assert_samples_from(models.reference(served.model, weights), publish(weights))
-
-
-@pytest.mark.parametrize(
-    ("changes", "config", "named"),
-    [
-        ({KEYS: None}, {}, f"Missing: {KEYS}"),
-        ({"model.extra": np.zeros(1, np.float32)}, {}, "Unexpected: model.extra"),
-        ({KEYS: np.zeros((2, 2), np.float32)}, {}, f"Misshapen: {KEYS}"),
-        ({}, {"rms_norm_eps": 0.5}, "rms_norm_eps"),
-    ],
-)
-def test_a_wrong_version_is_refused_by_name_and_the_old_one_stays(served, publish, changes, config, named):
-    good, later = weights_of(served.model, 4), weights_of(served.model, 5)
-    served.generate([1], publish(good))
-    wrong = {name: array for name, array in (later | changes).items() if array is not None}
-    with pytest.raises(grpc.RpcError, match=named):
-        served.generate([1], publish(wrong, config=ModelFolder(served.model).config | config))
-    served.assert_samples_from(models.reference(served.model, good))
-    served.assert_samples_from(models.reference(served.model, later), publish(later))
-
-
-def test_a_request_waits_for_its_minimum_version(served, publish):
-    version = publish(weights_of(served.model))
-    call = served.start([1], Version(version.lineage, 1))
-    time.sleep(1)
-    publish(weights_of(served.model, 6))
-    assert [span.version.number for span in next(call).weight_versions] == [1]
-
-
-def test_a_frozen_server_refuses_a_minimum_version(servers):
-    with pytest.raises(grpc.RpcError, match="frozen"):
-        servers("qwen2-yarn").generate([1], Version("any", 0))
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])

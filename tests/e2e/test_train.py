@@ -1,18 +1,18 @@
 """`tandem train` against a server that was there first."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests import models
-from tests.e2e.conftest import TOKEN
+from tests.link import Link
 from tests.processes import Command, assert_learnt, read_lines, write_project
 
 
-def train(folder, served, *flags):
-    arguments = ["train", "config.toml", "--weights.listen", served.source, *flags]
-    with Command(folder / "train.log", *arguments, TANDEM_TOKEN=TOKEN, JAX_NUM_CPU_DEVICES="2") as command:
+def train(folder, *flags):
+    with Command(folder / "train.log", "train", "config.toml", *flags, JAX_NUM_CPU_DEVICES="2") as command:
         return command.finish()
 
 
@@ -20,7 +20,7 @@ def train(folder, served, *flags):
 def trained(servers, tmp_path_factory):
     folder, served = tmp_path_factory.mktemp("project"), servers("qwen3")
     write_project(folder, served.model)
-    return folder / "run", train(folder, served)
+    return folder / "run", train(folder, "--weights.listen", served.source)
 
 
 def test_the_reward_rises_and_every_step_is_on_policy(trained):
@@ -57,7 +57,7 @@ def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained,
     original = trained[0]
     run = shutil.copytree(original.parent, tmp_path / "project") / "run"
     shutil.rmtree(run / "checkpoints" / "16")
-    assert "Resuming from step 8" in train(run.parent, servers("qwen3"))
+    assert "Resuming from step 8" in train(run.parent, "--weights.listen", servers("qwen3").source)
     assert_learnt(run)
     assert (run / "checkpoints" / "16").is_dir()
     for step in range(9, 17):
@@ -70,5 +70,29 @@ def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained,
 def test_a_finished_run_is_not_trained_again(trained, servers):
     run, _ = trained
     before = (run / "metrics.jsonl").read_text()
-    assert "has reached step 16 already" in train(run.parent, servers("qwen3"))
+    assert "has reached step 16 already" in train(run.parent, "--weights.listen", servers("qwen3").source)
     assert (run / "metrics.jsonl").read_text() == before
+
+
+def test_a_trainer_that_only_publishes_learns_through_a_folder_and_one_endpoint(servers, tmp_path):
+    served = servers("folder")
+    write_project(tmp_path, served.model)
+    with Link(served.address) as endpoint:
+        flags = ["--weights.folder", served.source, "--rollout.publish-only", "--rollout.servers", endpoint.address]
+        train(tmp_path, *flags)
+    assert_learnt(tmp_path / "run")
+    assert {line.get("sync_bytes", 0) for line in read_lines(tmp_path / "run" / "metrics.jsonl")} == {0}
+    assert {path.name for path in Path(served.source).iterdir()} == {f"global_step_{step}" for step in (14, 15, 16)}
+    published, exported = Path(served.source, "global_step_16/actor/huggingface"), tmp_path / "run" / "model"
+    assert {p.name: p.read_bytes() for p in exported.iterdir()}.items() < {
+        p.name: p.read_bytes() for p in published.iterdir()
+    }.items()
+
+
+def test_a_trainer_that_only_publishes_lets_no_server_register(servers, tmp_path):
+    served = servers("llama")
+    write_project(tmp_path, served.model)
+    with Link(served.address) as endpoint:
+        flags = ["--weights.listen", served.source, "--rollout.publish-only", "--rollout.servers", endpoint.address]
+        assert "joined" not in train(tmp_path, *flags)
+    assert_learnt(tmp_path / "run")

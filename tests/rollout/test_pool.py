@@ -8,12 +8,14 @@ import grpc
 import pytest
 
 from bridge.errors import UserError
-from bridge.network import Server
-from bridge.service import to_wire
-from bridge.store import Version
+from bridge.network import Server, start_async_server
+from bridge.versions import Version, to_wire
 from rollout.pool import ServerPool
+from rollout.server.gate import Gate
+from rollout.server.service import RolloutService
 from rollout.v1 import rollout_pb2 as wire
-from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, add_RolloutServiceServicer_to_server
+from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, RolloutServiceStub, add_RolloutServiceServicer_to_server
+from tests.link import Link
 
 CURRENT = Version("this", 5)
 
@@ -33,10 +35,10 @@ class Scripted(RolloutServiceServicer):
         yield wire.GenerateResponse(finish_reason=wire.FINISH_REASON_STOP, weight_versions=spans)
 
 
-def generate(*servicers, requests=1):
+def generate(*servicers, requests=1, exact=False, balanced=False):
     async def ask(addresses):
         pool = ServerPool(addresses)
-        pool.min_version = CURRENT
+        pool.version, pool.exact = CURRENT, exact
         try:
             return await asyncio.wait_for(asyncio.gather(*(pool.generate([1], {}) for _ in range(requests))), 60)
         finally:
@@ -44,7 +46,21 @@ def generate(*servicers, requests=1):
 
     with ExitStack() as stack:
         services = ({"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, s)} for s in servicers)
-        return asyncio.run(ask([stack.enter_context(Server("127.0.0.1:0", each)).address for each in services]))
+        addresses = [stack.enter_context(Server("127.0.0.1:0", each)).address for each in services]
+        return asyncio.run(ask([stack.enter_context(Link(*addresses)).address] if balanced else addresses))
+
+
+def test_a_frozen_server_refuses_a_demand_for_a_version():
+    async def ask():
+        server, address = await start_async_server(
+            "127.0.0.1:0", RolloutService(None, Gate(False), None).as_services(), False
+        )
+        async with grpc.aio.insecure_channel(address) as channel:
+            with pytest.raises(grpc.RpcError, match="frozen"):
+                await RolloutServiceStub(channel).Generate(wire.GenerateRequest(min_version=to_wire(CURRENT))).read()
+        await server.stop(None)
+
+    asyncio.run(ask())
 
 
 def test_requests_are_spread_over_the_servers():
@@ -65,3 +81,14 @@ def test_a_reply_from_an_old_or_abandoned_version_is_asked_for_again():
 def test_a_request_that_no_server_could_answer_is_an_error():
     with pytest.raises(UserError, match="scripted failure"):
         generate(Scripted(1, grpc.StatusCode.INVALID_ARGUMENT))
+
+
+def test_behind_a_load_balancer_a_request_gets_past_a_server_that_stays_behind():
+    generations = generate(Scripted(1, Version("this", 4)), Scripted(2, CURRENT), requests=8, balanced=True)
+    assert [generation.tokens for generation in generations] == [[2]] * 8
+
+
+@pytest.mark.parametrize(("exact", "accepted"), [(False, 6), (True, 5)])
+def test_a_newer_version_is_accepted_unless_the_demand_is_exact(exact, accepted):
+    [generation] = generate(Scripted(1, Version("this", 6), CURRENT), exact=exact)
+    assert generation.weight_versions[0].version == accepted

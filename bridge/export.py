@@ -1,0 +1,91 @@
+"""Writes a model in HuggingFace's folder format, one shard at a time. This half of the converter needs no Orbax."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from bridge.architecture import rope_parameters
+from bridge.errors import UserError
+from bridge.huggingface import CONFIG, INDEX, write_companions
+from bridge.manifest import Layout
+
+MAX_SHARD_SIZE = "2GB"
+
+
+@contextmanager
+def appearing_whole(target: Path) -> Iterator[Path]:
+    """A path to fill, which takes the place of `target` on success and vanishes otherwise."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        yield new
+        try:
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():  # Interrupted between the two.
+                old.rename(target)
+
+
+def write_model(
+    folder: Path,
+    layout: Layout,
+    read: Callable[[str], np.ndarray],
+    config: Mapping[str, Any] | None,
+    files: Mapping[str, bytes],
+    shard_size: str = MAX_SHARD_SIZE,
+    on_file: Callable[[Path], object] = lambda _: None,
+) -> None:
+    """`on_file` hears of each file once it is whole, and may take it away. The config comes last."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in layout.items()}
+    try:
+        split = split_state_dict_into_shards_factory(
+            sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=shard_size
+        )
+    except ValueError:
+        raise UserError(f"{shard_size!r} is not a shard size such as 500MB or 5GB.") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    companions = {name: content for name, content in files.items() if name != CONFIG}
+    write_companions(folder, companions)
+    for name in companions:
+        on_file(folder / name)
+    _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+    for file, names in split.filename_to_tensors.items():
+        try:
+            save_file({name: read(name) for name in names}, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise UserError(f"Cannot write {folder / file}: {error}") from None
+        shutil.copymode(folder / INDEX, folder / file)  # safetensors makes its files private to their owner.
+        on_file(folder / file)
+    on_file(folder / INDEX)
+    if config:
+        matrices = Counter(dtype.name for dtype, shape in layout.values() if len(shape) > 1)
+        _write_json(folder / CONFIG, _exported_config(config, max(matrices, key=matrices.__getitem__, default=None)))
+        on_file(folder / CONFIG)
+
+
+def _exported_config(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
+    """Spelt so that transformers 4 and 5 read the same model. Version 4 would silently ignore `rope_parameters`."""
+    exported = {**config, "dtype": dtype, "torch_dtype": dtype}
+    if config.get("rope_parameters"):
+        rope = rope_parameters(config)
+        exported["rope_theta"] = rope.pop("rope_theta")
+        exported["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    return exported
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,183 @@
+"""What a source can send: the newest version, one pinned older one, and the patches between recent versions.
+
+Everything is found by the digest of an entry. A transfer looks up each chunk as it goes and keeps no reference to a
+version, so no number of slow clients holds more than the one pinned snapshot in memory.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Container, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge import delta
+from bridge.delta import Patch
+from bridge.manifest import THREADS, Snapshot, place_of, take_snapshot
+from bridge.v1.weights_pb2 import Entry, Manifest
+from bridge.versions import NO_VERSION, Version
+
+MAX_STEPS = 64
+MAX_PATCH_SHARE = 0.5  # Of the newest version's size, for all steps together.
+STALL_SECONDS = 60.0
+
+# For each entry that one version changed, by its new digest: the digest before, and the patches from there.
+Step = dict[bytes, tuple[bytes, list[Patch]]]
+
+
+class Route(NamedTuple):
+    """How to reach an entry: from the bytes of `start`, which the client has unless `plain`, through `patches`."""
+
+    start: bytes
+    plain: int  # How many bytes `start` has, if they must be sent.
+    patches: list[Patch]
+
+
+class Offer(NamedTuple):
+    version: Version
+    manifest: Manifest | None
+    problem: str = ""  # Why there is no manifest.
+
+
+@dataclass(eq=False)
+class Transfer:
+    cancel: Callable[[], Any]
+    reads_from: bytes = b""  # The content digest of the snapshot that it takes plain bytes from.
+    moved_at: float = field(default_factory=time.monotonic)
+
+
+def _encode_step(old: Snapshot, new: Snapshot) -> Step:
+    before = {place_of(entry): entry.digest for entry in old.manifest.entries}
+
+    def encode(entry: Entry) -> Step:
+        base = before.get(place_of(entry), entry.digest)
+        if base == entry.digest:
+            return {}
+        patches = delta.encode(old.payloads[base], new.payloads[entry.digest], np.dtype(entry.dtype).itemsize)
+        return {entry.digest: (base, patches)} if patches else {}
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        return {digest: link for part in threads.map(encode, new.manifest.entries) for digest, link in part.items()}
+
+
+class History:
+    def __init__(self) -> None:
+        self._offer = Offer(NO_VERSION, None)
+        self._newest: Snapshot | None = None
+        self._pinned: Snapshot | None = None
+        self._steps: list[tuple[Step, int]] = []  # The newest first, each with its size.
+        self._transfers: set[Transfer] = set()
+        self._pending: Version | None = None
+        self._watchdog: threading.Thread | None = None
+        self._changed = threading.Condition()
+
+    def settle(self) -> None:
+        """Wait until the last version is encoded, and so the one before it is let go."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending is None)
+
+    def add(self, version: Version, weights: Any, config: Mapping[str, Any] | None) -> None:
+        """Start hashing and encoding in the background, once the last version is done."""
+        with self._changed:
+            self.settle()
+            self._pending = version
+        threading.Thread(target=self._encode, args=(version, weights, config), name="encoder", daemon=True).start()
+
+    def _encode(self, version: Version, weights: Any, config: Mapping[str, Any] | None) -> None:
+        try:
+            snapshot = take_snapshot(weights, config)
+            step = _encode_step(self._newest, snapshot) if self._newest else {}
+        except Exception as error:  # Whatever it is, the pullers must hear of it rather than wait.
+            self._finish(Offer(version, None, str(error) or repr(error)))
+            return
+        steps = [(step, sum(delta.size_of(patches) for _, patches in step.values())), *self._steps][:MAX_STEPS]
+        while sum(size for _, size in steps) > MAX_PATCH_SHARE * sum(map(len, snapshot.payloads.values())):
+            steps.pop()
+        with self._changed:
+            self._pinned = next(filter(self._is_read, (self._pinned, self._newest)), None)
+            self._newest, self._steps = snapshot, steps
+            self._finish(Offer(version, snapshot.manifest))
+
+    def _finish(self, offer: Offer) -> None:
+        with self._changed:
+            self._offer, self._pending = offer, None
+            self._changed.notify_all()
+
+    def _is_read(self, snapshot: Snapshot | None) -> bool:
+        return snapshot is not None and any(t.reads_from == snapshot.manifest.digest for t in self._transfers)
+
+    def offer(self, held: Version, seconds: float, transfer: Transfer) -> Offer:
+        """The newest version, once it is newer than `held` or the time is up. One being encoded is waited for."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending or self._offer.version.is_newer_than(held), seconds)
+            if pending := self._pending:
+                self._changed.wait_for(lambda: self._pending != pending)
+            if self._offer.manifest and self._offer.version.is_newer_than(held):
+                transfer.reads_from = self._offer.manifest.digest
+            transfer.moved_at = time.monotonic()
+            return self._offer
+
+    def route(self, digest: bytes, held: Container[bytes], patched: bool = True) -> Route | None:
+        """The way to an entry that takes the fewest bytes. None if its version has been let go."""
+        with self._changed:
+            steps, snapshots = self._steps if patched else [], [s for s in (self._newest, self._pinned) if s]
+        chain: list[tuple[bytes, list[Patch]]] = [(digest, [])]
+        for step, _ in steps:
+            if chain[-1][0] in held:
+                break
+            if link := step.get(chain[-1][0]):
+                chain.append((link[0], link[1] + chain[-1][1]))
+        routes = [Route(start, 0, patches) for start, patches in chain if start in held]
+        for snapshot in snapshots:
+            routes += [
+                Route(start, len(snapshot.payloads[start]), p) for start, p in chain if start in snapshot.payloads
+            ]
+        return min(routes, key=lambda route: route.plain + delta.size_of(route.patches), default=None)
+
+    def read(self, digest: bytes, transfer: Transfer) -> np.ndarray | None:
+        """An entry's bytes, which must not be kept while waiting for a client."""
+        with self._changed:
+            snapshots = [s for s in (self._newest, self._pinned) if s and digest in s.payloads]
+            if not snapshots:
+                return None
+            # An entry that two versions have in common does not move the transfer from one to the other.
+            if all(transfer.reads_from != snapshot.manifest.digest for snapshot in snapshots):
+                transfer.reads_from = snapshots[0].manifest.digest
+            return snapshots[0].payloads[digest]
+
+    @contextmanager
+    def transfer(self, cancel: Callable[[], Any]) -> Iterator[Transfer]:
+        """While it lasts, the version that it reads from may be pinned. It is cancelled if it stalls."""
+        transfer = Transfer(cancel)
+        with self._changed:
+            self._transfers.add(transfer)
+            if self._watchdog is None:
+                self._watchdog = threading.Thread(target=self._cancel_stalled, name="watchdog", daemon=True)
+                self._watchdog.start()
+        try:
+            yield transfer
+        finally:
+            self._end(transfer)
+
+    def _end(self, transfer: Transfer) -> None:
+        with self._changed:
+            self._transfers.discard(transfer)
+            if not self._is_read(self._pinned):
+                self._pinned = None
+
+    def _cancel_stalled(self) -> None:
+        while True:
+            time.sleep(min(1, STALL_SECONDS / 4))
+            with self._changed:
+                if not self._transfers:
+                    self._watchdog = None
+                    return
+                # While a version is being encoded, pulls are waiting for the source rather than it for them.
+                limit = time.monotonic() - STALL_SECONDS
+                stalled = [t for t in self._transfers if t.moved_at < limit and (t.reads_from or not self._pending)]
+            for transfer in stalled:
+                transfer.cancel()
+                self._end(transfer)

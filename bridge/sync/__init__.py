@@ -1,0 +1,1 @@
+"""Versions as HuggingFace folders, and the commands that pass versions on."""

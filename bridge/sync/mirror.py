@@ -1,0 +1,58 @@
+"""`tandem pull`: keeps one HuggingFace folder at the newest version, for any engine to load."""
+
+import logging
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from bridge.errors import UserError
+from bridge.export import appearing_whole, write_model
+from bridge.huggingface import INDEX, ModelFolder
+from bridge.manifest import layout_of
+from bridge.sync.layout import MARKER, write_marker
+from bridge.sync.source import Pulled, Source
+
+log = logging.getLogger(__name__)
+
+
+def mirror(source: str, target: Path, follow: bool) -> None:
+    with closing(Source(source, _weights_in(target), in_place=True)) as upstream:
+        while follow:
+            if pulled := upstream.poll():
+                _write(pulled, upstream, target)
+        try:
+            pulled = upstream.pull()
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        if pulled is None:
+            raise UserError(f"{source} has no version yet. With --follow, this command waits for one.")
+        _write(pulled, upstream, target)
+
+
+def _weights_in(target: Path) -> dict[str, np.ndarray]:
+    """What an earlier pull left, so that only the changes need to come."""
+    if not (target / MARKER).is_file():
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise UserError(f"{target} exists, and `tandem pull` did not write it. Name a new or empty folder.")
+        return {}
+    try:
+        folder = ModelFolder(target)
+        return {name: folder.read(name) for name in folder.stored}
+    except UserError:
+        return {}
+
+
+def _write(pulled: Pulled, upstream: Source, target: Path) -> None:
+    with appearing_whole(target) as path:
+        if target.exists():  # Whatever else the user has put there stays.
+            stale = shutil.ignore_patterns("model*.safetensors", INDEX)
+            shutil.copytree(
+                target, path, symlinks=True, ignore=lambda at, names: stale(at, names) if Path(at) == target else ()
+            )
+        write_marker(path, pulled.version)
+        write_model(
+            path, layout_of(pulled.weights), pulled.weights.__getitem__, upstream.client.config, upstream.files()
+        )
+    log.info("%s holds version %d.", target, pulled.version.number)

@@ -1,0 +1,80 @@
+"""Writes versions into a sync folder, in the background."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.errors import UserError
+from bridge.export import appearing_whole, write_model
+from bridge.huggingface import CONFIG
+from bridge.manifest import layout_of
+from bridge.sync.layout import MARKER, MODEL, SyncFolder, write_marker
+from bridge.versions import Version
+
+
+class FolderPublisher:
+    def __init__(self, url: str, keep: int, config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+        self._folder, self._keep, self._config, self._files = SyncFolder(url), keep, config, files
+        self._thread = ThreadPoolExecutor(1, "folder")
+        self._writing: Future[None] | None = None
+        for path in self._folder.steps().values():
+            if not self._is_ours(path) and self._folder.fs.find(path):
+                raise UserError(f"Tandem did not write {path}, and would remove it. Use another weights.folder.")
+
+    def publish(self, version: Version, weights: Mapping[str, np.ndarray]) -> None:
+        self.settle()
+        self._writing = self._thread.submit(self._write, version, dict(weights))
+
+    def settle(self) -> None:
+        """Wait until the last version is written, and raise if it could not be."""
+        writing, self._writing = self._writing, None
+        if writing and (error := writing.exception()):
+            raise UserError(f"Cannot write a version to {self._folder.url}: {error}") from error
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write(self, version: Version, weights: Mapping[str, np.ndarray]) -> None:
+        # These are from before a rollback, and readers would take them for newer.
+        for number, path in self._folder.steps().items():
+            if number >= version.number:
+                self._remove(path)
+        step, model = f"{self._folder.root}/global_step_{version.number}", (layout_of(weights), weights.__getitem__)
+        if self._folder.is_local:
+            for unfinished in Path(self._folder.root).glob(".global_step_*-*"):
+                shutil.rmtree(unfinished)
+            with appearing_whole(Path(step)) as new:
+                write_marker(new / MODEL, version)
+                write_model(new / MODEL, *model, self._config, self._files)
+        else:
+            # An object store cannot rename. Readers wait for the config, which is uploaded last.
+            with tempfile.TemporaryDirectory(prefix="tandem-") as scratch:
+
+                def upload(file: Path) -> None:
+                    target = f"{step}/{MODEL}/{file.relative_to(scratch).as_posix()}"
+                    self._folder.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                    self._folder.fs.put_file(str(file), target)
+                    file.unlink()
+
+                upload(write_marker(Path(scratch), version))
+                write_model(Path(scratch), *model, self._config, self._files, on_file=upload)
+        for old in list(self._folder.steps().values())[: -self._keep]:
+            self._remove(old)
+
+    def _is_ours(self, step: str) -> bool:
+        return MARKER in self._folder.names_in(f"{step}/{MODEL}")
+
+    def _remove(self, step: str) -> None:
+        """The config goes first, so that readers stop, and the marker last, so that a restart finishes the job."""
+        if self._is_ours(step):
+            fs, model = self._folder.fs, f"{step}/{MODEL}"
+            for file in sorted(fs.find(step), key=lambda f: (f != f"{model}/{CONFIG}", f == f"{model}/{MARKER}")):
+                fs.rm_file(file)
+            with suppress(FileNotFoundError):  # In an object store, a folder goes with its last file.
+                fs.rm(step, recursive=True)

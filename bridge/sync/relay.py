@@ -1,0 +1,34 @@
+"""`tandem relay`: pulls each version once, and serves it to many."""
+
+import logging
+import uuid
+from contextlib import closing
+
+from bridge.service import serve_weights
+from bridge.settings import RelaySettings
+from bridge.store import WeightStore
+from bridge.sync.source import Source
+from bridge.versions import WEIGHTS_SEQ_NO, Version
+
+log = logging.getLogger(__name__)
+
+
+def relay(source: str, settings: RelaySettings) -> None:
+    """Run until interrupted. Its deltas are between the versions that it saw, so they also span those it skipped."""
+    store = WeightStore()
+    with (
+        closing(Source(source)) as upstream,
+        serve_weights(store, settings.listen, insecure=settings.insecure) as server,
+    ):
+        log.info("Relaying %s at %s.", source, server.address)
+        while True:
+            store._served().settle()  # So that no more than three copies exist at once.
+            if (pulled := upstream.poll()) is None:
+                continue
+            version = pulled.version
+            lineage = version.lineage or store.lineage
+            if not Version(lineage, version.number).is_newer_than(Version(store.lineage, store.get_version())):
+                lineage = uuid.uuid4().hex  # A folder can go backwards without naming a new lineage.
+            state = {WEIGHTS_SEQ_NO: version.number, "weights": pulled.weights}
+            store.push(state, lineage=lineage, config=upstream.client.config, files=upstream.files())
+            log.info("Relaying version %d.", version.number)

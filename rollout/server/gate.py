@@ -1,0 +1,64 @@
+"""Orders requests and weight swaps: which requests may start, and when a swap may."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from bridge.versions import NO_VERSION, Version
+
+
+class WrongVersion(Exception):
+    """The version that a request demands was refused, or has been replaced."""
+
+
+class Gate:
+    def __init__(self, drain: bool) -> None:
+        self.version = NO_VERSION
+        """What the engine holds."""
+        self._offered = NO_VERSION  # Ahead of `version` after a refusal.
+        self._drain = drain
+        self._holders = 0  # Running requests that a swap must wait for.
+        self._swap_due = self._swapping = False
+        self._changed = asyncio.Event()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    @asynccontextmanager
+    async def request(self, demand: Version | None, exact: bool, patience: float) -> AsyncIterator[None]:
+        """Raises `TimeoutError` if the source has not offered `demand` or later within `patience` seconds."""
+        if demand:
+            async with asyncio.timeout(patience):
+                await self._until(lambda: self._offered.satisfies(demand))
+        # An exact request overtakes a swap that is due, since afterwards it could not run at all.
+        await self._until(lambda: not self._swapping and (exact or not (self._drain and self._swap_due)))
+        if demand and not (self.version.matches(demand) if exact else self.version.satisfies(demand)):
+            raise WrongVersion(f"It holds version {self.version.number}, which is not the one demanded.")
+        holds = exact or self._drain
+        self._holders += holds
+        try:
+            yield
+        finally:
+            self._holders -= holds
+            if holds and not self._holders:
+                self._notify()
+
+    @asynccontextmanager
+    async def swap(self, version: Version) -> AsyncIterator[None]:
+        """If the block fails the gate stays shut, because the engine may hold a mixture."""
+        self._swap_due = True
+        await self._until(lambda: not self._holders)
+        self._swapping = True
+        yield
+        self.version = self._offered = version
+        self._swap_due = self._swapping = False
+        self._notify()
+
+    def refuse(self, version: Version) -> None:
+        self._offered = version
+        self._notify()

@@ -1,0 +1,149 @@
+import copy
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bridge import WEIGHTS_SEQ_NO, WeightClient, delta, history
+from tests.states import bits, nudged, random_state, size_of, state
+
+
+def pulled_bytes(client, store):
+    """Pull the store's newest version, which must arrive bit for bit, and say what that cost."""
+    before = client.bytes_received
+    assert bits(client.pull()) == bits(store.pull())
+    return client.bytes_received - before
+
+
+@given(st.sampled_from([1, 2, 4, 8, 16]), st.dictionaries(st.integers(0, 4095), st.integers(0, 255), max_size=60))
+def test_patches_reproduce_any_bytes(itemsize, changes):
+    old = np.random.default_rng(0).integers(256, size=4096, dtype=np.uint8)
+    new = old.copy()
+    new[list(changes)] = list(changes.values())
+    for patch in delta.encode(old, new, itemsize):
+        delta.apply(patch, old)
+    assert old.tobytes() == new.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_nan_and_negative_zero_survive_a_delta(store, client, dtype):
+    old = np.zeros(10_000, dtype)
+    old[:3] = np.nan, np.nan, -0.0
+    new = old.copy()
+    new[1:6] = 1, 0.0, -0.0, np.nan, -np.inf
+    new.view(f"u{new.itemsize}")[0] += 1  # Another NaN.
+    store.push(state(0, w=old))
+    client.pull()
+    store.push(state(1, w=new))
+    assert 0 < pulled_bytes(client, store) < 200
+
+
+@pytest.mark.parametrize("shape", [(2**22,), (1, 2**22)])
+def test_a_step_costs_little_more_than_its_entropy(store, client, shape):
+    store.push(state(0, w=random_state(0, 1, 2**22)["weights"]["t0"].reshape(shape)))
+    client.pull()
+    store.push(nudged(store.pull(), share=0.01))
+    entropy_bits = -np.log2(0.01) - 99 * np.log2(0.99) + 1  # For each changed value: where it is, and its sign.
+    assert 1 < pulled_bytes(client, store) * 8 / (0.01 * 2**22 * entropy_bits) < 1.1
+
+
+def test_a_client_that_skipped_versions_gets_their_changes(store, client):
+    store.push(random_state(0))
+    client.pull()
+    for _ in range(5):
+        store.push(nudged(store.pull()))
+    assert pulled_bytes(client, store) < size_of(store.pull()) / 25
+
+
+def test_bits_that_the_source_no_longer_knows_get_the_whole_version(store, client, monkeypatch):
+    monkeypatch.setattr(history, "MAX_STEPS", 2)
+    store.push(random_state(0))
+    client.pull()
+    for _ in range(3):
+        store.push(nudged(store.pull()))
+    assert pulled_bytes(client, store) == size_of(store.pull())
+
+
+def test_a_version_that_is_smaller_than_its_changes_comes_whole(store, client):
+    store.push(random_state(0))
+    client.pull()
+    store.push(random_state(1))
+    assert pulled_bytes(client, store) == size_of(store.pull())
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_delta_that_misses_its_digest_falls_back_to_whole_tensors(store, server, in_place):
+    store.push(random_state(0))
+    with WeightClient(server.address, in_place=in_place) as client:
+        client.pull()["weights"]["t1"].view(np.uint16)[7] += 1
+        store.push(nudged(store.pull()))
+        assert 2**21 < pulled_bytes(client, store) < 2**21 * 1.1
+
+
+def test_a_delta_is_encoded_once_and_every_pull_waits_for_it(store, server, monkeypatch):
+    store.push(random_state(0))
+    clients, encoded, encode = [WeightClient(server.address) for _ in range(6)], [], delta.encode
+    assert all(client.pull() for client in clients)
+    monkeypatch.setattr(delta, "encode", lambda *a: (encoded.append(1), history.time.sleep(0.3), encode(*a))[-1])
+    store.push(nudged(store.pull()))
+    with ThreadPoolExecutor(6) as threads:
+        sizes = set(threads.map(lambda client: pulled_bytes(client, store), clients))
+    assert (len(encoded), len(sizes)) == (4, 1)
+    assert sizes.pop() < size_of(store.pull()) / 100
+    for client in clients:
+        client.close()
+
+
+def test_a_returned_state_is_never_altered_by_a_later_pull(store, client):
+    store.push(random_state(0))
+    first = client.pull()
+    store.push(nudged(store.pull()))
+    client.pull()
+    assert bits(first) == bits(random_state(0))
+
+
+def test_a_pull_in_place_patches_the_held_arrays(store, server):
+    store.push(random_state(0))
+    held = copy.deepcopy(store.pull()["weights"])
+    with WeightClient(server.address, held=held, in_place=True) as client:
+        for later in (nudged(store.pull()), random_state(2)):
+            store.push(later)
+            pulled = client.pull()
+            assert all(pulled["weights"][name] is held[name] for name in held)
+            assert bits(state(pulled[WEIGHTS_SEQ_NO], **held)) == bits(later)
+        store.push(state(3, other=np.arange(3)))
+        assert bits(client.pull()) == bits(store.pull())
+        assert bits(state(2, **held)) == bits(random_state(2))
+
+
+def test_a_patch_that_decompresses_past_its_declared_size_is_refused_before_memory_is_spent():
+    bomb, payload = zstandard.compress(bytes(2**28)), np.zeros(1000, np.uint8)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="declared size of 60 bytes"):
+            delta.apply(delta.Patch(0, 10, 2, bomb), payload)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("patch", "message"),
+    [
+        (delta.Patch(0, 501, 2, b""), "do not fit"),
+        (delta.Patch(0, 1, 3, b""), "do not fit"),
+        (delta.Patch(5000, 1, 2, b""), "do not fit"),
+        (delta.Patch(0, 1, 2, b"not zstd"), "cannot be decompressed"),
+        (delta.Patch(0, 1, 2, zstandard.compress(bytes([244, 1, 0, 0, 2, 0]))), "past the end"),
+    ],
+)
+def test_a_patch_that_does_not_fit_changes_nothing(patch, message):
+    payload = np.zeros(1000, np.uint8)
+    with pytest.raises(ValueError, match=message):
+        delta.apply(patch, payload)
+    assert not payload.any()

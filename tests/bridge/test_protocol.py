@@ -1,0 +1,157 @@
+"""A client and a source that follow docs/protocol.md, and share no code with Tandem's but the generated stubs."""
+
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import numpy as np
+import pytest
+import zstandard
+from xxhash import xxh3_128_digest
+
+from bridge import WeightClient
+from bridge.v1 import weights_pb2 as wire
+from bridge.v1.weights_pb2_grpc import WeightServiceServicer, WeightServiceStub, add_WeightServiceServicer_to_server
+from tests.states import bits, nudged, random_state, state
+
+
+def place(entry):
+    return f"{entry.name} {entry.dtype} [{','.join(map(str, entry.shape))}] {entry.row_start} {entry.row_stop}\n"
+
+
+def apply_patch(buffer, chunk, data):
+    planes, count, width, word = (
+        zstandard.ZstdDecompressor().decompressobj().decompress(data),
+        chunk.changes,
+        chunk.word_bytes,
+        -1,
+    )
+    for change in range(count):
+        gap, zigzag = (
+            int.from_bytes(part[change::count], "little") for part in (planes[: 4 * count], planes[4 * count :])
+        )
+        word += gap + 1
+        at = slice(chunk.offset + word * width, chunk.offset + (word + 1) * width)
+        difference = -(zigzag + 1) // 2 if zigzag % 2 else zigzag // 2
+        buffer[at] = ((int.from_bytes(buffer[at], "little") + difference) % 256**width).to_bytes(width, "little")
+
+
+def pull(stub, buffers, digests, accept_patches):
+    """Updates `buffers`, by place. Returns the new digests, each tensor's bytes, and the payload's size."""
+    manifest, size = wire.Manifest(), 0
+    for reply in stub.PullIfNewer(wire.PullIfNewerRequest(held_digests=digests, accept_patches=accept_patches)):
+        manifest.MergeFrom(reply.manifest)
+        if reply.HasField("chunk"):
+            chunk, size = reply.chunk, size + len(reply.data)
+            buffer = buffers.setdefault(place(manifest.entries[chunk.entry]), bytearray())
+            if chunk.changes:
+                apply_patch(buffer, chunk, reply.data)
+            else:
+                buffer[chunk.offset : chunk.offset + len(reply.data)] = reply.data
+    digests, tensors = [xxh3_128_digest(place(e).encode() + buffers[place(e)]) for e in manifest.entries], {}
+    assert digests == [entry.digest for entry in manifest.entries]
+    assert xxh3_128_digest(b"".join(digests)) == manifest.digest
+    for entry in manifest.entries:
+        tensors[entry.name] = tensors.get(entry.name, b"") + buffers[place(entry)]
+    return digests, tensors, size
+
+
+@pytest.mark.parametrize("accept_patches", [False, True])
+def test_a_client_written_from_the_protocol_page_follows_the_versions(store, server, accept_patches):
+    store.push(random_state(0, tensors=2, size=3 * 2**20))
+    buffers, digests = {}, []
+    with grpc.insecure_channel(server.address) as channel:
+        for first in (True, False, False):
+            digests, tensors, size = pull(WeightServiceStub(channel), buffers, digests, accept_patches)
+            assert tensors == {name: array.tobytes() for name, array in store.pull()["weights"].items()}
+            assert (size == 12 * 2**20) == (first or not accept_patches)
+            store.push(nudged(store.pull(), share=0.001))
+
+
+@contextmanager
+def client_of(replies, **options):
+    class Source(WeightServiceServicer):
+        def PullIfNewer(self, request, context):
+            yield from replies
+
+        def Fetch(self, request, context):
+            yield from ()
+
+    source = grpc.server(ThreadPoolExecutor(4))
+    add_WeightServiceServicer_to_server(Source(), source)
+    address = f"127.0.0.1:{source.add_insecure_port('127.0.0.1:0')}"
+    source.start()
+    try:
+        with WeightClient(address, **options) as client:
+            yield client
+    finally:
+        source.stop(None)
+
+
+def manifest_of(content=b"\1\2\3\4", kind=wire.Manifest.KIND_FULL, **fields):
+    entry = wire.Entry(**{"name": "w", "dtype": "uint8", "shape": [4], "row_stop": 4} | fields)
+    entry.digest = xxh3_128_digest(place(entry).encode() + content)
+    version, digest = wire.Version(lineage="other", number=7), xxh3_128_digest(entry.digest)
+    return wire.PullReply(manifest=wire.Manifest(version=version, kind=kind, digest=digest, entries=[entry]))
+
+
+def chunk_of(data=b"\1\2\3\4", **fields):
+    return wire.PullReply(
+        data=data, chunk=wire.Chunk(**{"digest": manifest_of().manifest.entries[0].digest, "last": True} | fields)
+    )
+
+
+def test_a_source_written_from_the_protocol_page_is_understood():
+    with client_of([manifest_of(), chunk_of(b"\1\2", last=False), chunk_of(b"\3\4", offset=2)]) as client:
+        assert bits(client.pull()) == bits(state(7, w=np.uint8([1, 2, 3, 4])))
+
+
+@pytest.mark.parametrize(
+    ("replies", "message"),
+    [
+        *(
+            ([manifest_of(name=name)], "is a path")
+            for name in ("/tmp/w", "../w", "a/../../w", "..\\w", "C:\\w", "w\0", "")
+        ),
+        ([manifest_of(name="w" * 2000)], "over 1024 characters"),
+        ([manifest_of(shape=[4, 2**60])], "and the limit is"),
+        ([manifest_of(shape=[4, *[1] * 40])], "41 axes"),
+        ([manifest_of(dtype="object")], "plain array"),
+        ([manifest_of(dtype="no such")], "unknown dtype"),
+        ([manifest_of(row_stop=3)], "each row"),
+        ([manifest_of(kind=wire.Manifest.KIND_LORA)], "only full models"),
+        ([manifest_of(), manifest_of()], "does not match its digest"),
+        ([manifest_of(), chunk_of(b"12345")], "does not fit"),
+        ([manifest_of(), chunk_of(entry=1)], "not asked for"),
+        ([manifest_of(), chunk_of(b"1234")], "did not send all"),
+        ([manifest_of(), chunk_of(bytes(100), changes=1, word_bytes=1, last=False)], "larger than the weights"),
+        (
+            [
+                manifest_of(shape=[4000], row_stop=4000),
+                chunk_of(zstandard.compress(bytes(2**26)), changes=1, word_bytes=1),
+            ],
+            "declared size",
+        ),
+    ],
+)
+def test_a_bad_version_is_refused_before_memory_is_spent(replies, message):
+    with client_of(replies) as client:
+        tracemalloc.start()
+        try:
+            with pytest.raises(ValueError, match=message):
+                client.pull()
+            assert tracemalloc.get_traced_memory()[1] < 2**22
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_manifest_without_end_is_refused():
+    part = wire.PullReply(manifest=wire.Manifest(entries=[wire.Entry()] * 100_000))
+    with client_of(iter(lambda: part, None)) as client, pytest.raises(ValueError, match="limit of 1048576 entries"):
+        client.pull()
+
+
+def test_the_limit_on_size_can_be_lowered():
+    with client_of([manifest_of(), chunk_of()], max_bytes=3) as client, pytest.raises(ValueError, match="limit is 3"):
+        client.pull()

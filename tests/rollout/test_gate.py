@@ -1,0 +1,56 @@
+import asyncio
+
+import pytest
+
+from bridge.versions import Version
+from rollout.server.gate import Gate, WrongVersion
+
+
+def order_of(drain, *script):
+    """Plays the script's actions in turn from version 0, and returns the order in which things then happened."""
+    events, releases = [], {}
+
+    async def request(gate, name, version=None, exact=False):
+        releases[name] = asyncio.Event()
+        try:
+            async with gate.request(None if version is None else Version("", version), exact, 60):
+                events.append(f"{name} on {gate.version.number}")
+                await releases[name].wait()
+        except WrongVersion:
+            events.append(f"{name} refused")
+
+    async def swap(gate, version):
+        async with gate.swap(Version("any", version)):
+            await asyncio.sleep(0)
+        events.append(f"swap {version}")
+
+    async def finish(gate, name):
+        events.append(f"{name} done")
+        releases[name].set()
+
+    async def play():
+        gate, tasks, actions = Gate(drain), [], {"request": request, "swap": swap, "finish": finish}
+        for action, *arguments in (("swap", 0), *script):
+            tasks.append(asyncio.create_task(actions[action](gate, *arguments)))
+            for _ in range(10):
+                await asyncio.sleep(0)
+
+    asyncio.run(play())
+    return ", ".join(events[1:])
+
+
+@pytest.mark.parametrize(
+    ("drain", "expected"), [(False, "a on 0, swap 1, b on 1, a done"), (True, "a on 0, a done, swap 1, b on 1")]
+)
+def test_a_swap_waits_for_running_requests_only_when_draining(drain, expected):
+    assert order_of(drain, ("request", "a"), ("swap", 1), ("request", "b"), ("finish", "a")) == expected
+
+
+def test_exact_requests_hold_their_version_and_others_do_not_wait_for_them():
+    script = [("request", "a", 0, True), ("swap", 1), ("request", "b", 0, True), ("request", "c"), ("finish", "a")]
+    events = order_of(False, *script, ("finish", "b"), ("request", "d", 0, True))
+    assert events == "a on 0, b on 0, c on 0, a done, b done, swap 1, d refused"
+
+
+def test_a_skipped_version_meets_a_minimum_but_not_an_exact_demand():
+    assert order_of(False, ("request", "a", 1), ("request", "b", 1, True), ("swap", 2)) == "swap 2, a on 2, b refused"
