@@ -1,4 +1,4 @@
-"""A loopback proxy, in a process of its own, that delays what passes and counts what goes to the client."""
+"""A loopback proxy, in a process of its own, that delays what passes and counts it, in both directions."""
 
 import asyncio
 import multiprocessing
@@ -20,8 +20,7 @@ async def _forward(reader, writer, delay, counter):
     delivering = asyncio.create_task(deliver())
     with suppress(OSError):
         while data := await reader.read(2**20):
-            if counter:
-                counter.value += len(data)
+            counter.value += len(data)
             queue.put_nowait((time.monotonic() + delay, data))
     queue.put_nowait((0, b""))
     await delivering
@@ -35,7 +34,7 @@ def _serve(port, delay, counter, ready):
             near_writer.close()
             return
         await asyncio.gather(
-            _forward(near_reader, far_writer, delay, None), _forward(far_reader, near_writer, delay, counter)
+            _forward(near_reader, far_writer, delay, counter), _forward(far_reader, near_writer, delay, counter)
         )
 
     async def main():

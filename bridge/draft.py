@@ -92,7 +92,9 @@ class Draft:
             if chunk.entry >= len(self._slots) or (slot := self._slots[chunk.entry]).done:
                 raise ValueError(f"A chunk is for entry {chunk.entry}, which was not asked for.")
             if chunk.changes:
-                slot.patches.append(Patch(chunk.offset, chunk.changes, chunk.word_bytes, bytes(data)))
+                slot.patches.append(
+                    Patch(chunk.offset, chunk.changes, chunk.word_bytes, chunk.small_below, bytes(data))
+                )
                 self._room_for_patches -= max(len(data), 16)
                 if self._room_for_patches < 0:
                     raise ValueError("The patches are larger than the weights.")

@@ -77,6 +77,8 @@ class WeightService:
             size, plain = self._measure(entries, have, request.accept_patches)
             if not plain:
                 transfer.reads_from = b""  # Patches alone must not take the pin from a full pull.
+            # Beside a small delta, the manifest's names would be a tenth of the transfer.
+            context.set_compression(grpc.Compression.Gzip)
             for part in manifest_parts(offer.manifest, offer.version):
                 yield framing.write(wire.PullReply(manifest=part))
             if request.HasField("max_inline_bytes") and size > request.max_inline_bytes:
@@ -87,7 +89,9 @@ class WeightService:
                 return
             for index, entry in enumerate(entries):
                 want = wire.Want(entry=index, digest=entry.digest)
-                yield from self._send(want, have, request.accept_patches, transfer, context)
+                for message in self._send(want, have, request.accept_patches, transfer, context):
+                    context.disable_next_message_compression()
+                    yield message
 
     def _measure(self, entries: Iterable[wire.Entry], held: Container[bytes], patched: bool) -> tuple[int, bool]:
         """The payload of a pull, and whether any of it is plain."""
@@ -116,9 +120,10 @@ class WeightService:
                     break
                 yield message
             else:
-                for number, (offset, changes, word_bytes, data) in enumerate(route.patches, 1):
-                    chunk = wire.Chunk(entry=want.entry, offset=offset, changes=changes, word_bytes=word_bytes)
-                    chunk.last = number == len(route.patches)
+                for number, patch in enumerate(route.patches, 1):
+                    fields = patch._asdict()
+                    data = fields.pop("data")
+                    chunk = wire.Chunk(entry=want.entry, last=number == len(route.patches), **fields)
                     yield self._message(chunk, data, transfer)
                 return
         context.abort(grpc.StatusCode.ABORTED, "A newer version has replaced the one being pulled.")

@@ -40,3 +40,10 @@ def nudged(earlier, share=0.01):
 
 def size_of(state):
     return sum(array.nbytes for array in state["weights"].values())
+
+
+def trained_states(dtype):
+    """Versions 0 and 1 as an optimizer makes them: the master weights all move a little, and a few round anew."""
+    random = np.random.default_rng(0)
+    master = 0.1 * random.normal(size=2**21)
+    return state(0, w=master.astype(dtype)), state(1, w=(master + 5e-7 * random.normal(size=2**21)).astype(dtype))

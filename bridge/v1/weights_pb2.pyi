@@ -358,6 +358,7 @@ class Chunk(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     WORD_BYTES_FIELD_NUMBER: _builtins.int
+    SMALL_BELOW_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     entry: _builtins.int
     """Index into the manifest's entries."""
@@ -369,6 +370,8 @@ class Chunk(_message.Message):
     """For a patch, how many words it changes. Zero means plain data."""
     word_bytes: _builtins.int
     """For a patch, the bytes in a word: 1, 2, 4 or 8."""
+    small_below: _builtins.int
+    """For a patch, the exponent under which words are ranked first, from 0 to 255."""
     last: _builtins.bool
     """The entry has no further chunks."""
     def __init__(
@@ -379,11 +382,12 @@ class Chunk(_message.Message):
         digest: _builtins.bytes = ...,
         changes: _builtins.int = ...,
         word_bytes: _builtins.int = ...,
+        small_below: _builtins.int = ...,
         last: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "digest", b"digest", "entry", b"entry", "last", b"last", "offset", b"offset", "word_bytes", b"word_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "digest", b"digest", "entry", b"entry", "last", b"last", "offset", b"offset", "small_below", b"small_below", "word_bytes", b"word_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

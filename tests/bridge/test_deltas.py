@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge import WEIGHTS_SEQ_NO, WeightClient, delta, history
-from tests.states import bits, nudged, random_state, size_of, state
+from tests.states import bits, nudged, random_state, size_of, state, trained_states
 
 
 def pulled_bytes(client, store):
@@ -44,12 +44,30 @@ def test_nan_and_negative_zero_survive_a_delta(store, client, dtype):
 
 
 @pytest.mark.parametrize("shape", [(2**22,), (1, 2**22)])
-def test_a_step_costs_little_more_than_its_entropy(store, client, shape):
+def test_changes_spread_at_random_cost_at_most_a_byte_and_a_half_each(store, client, shape):
     store.push(state(0, w=random_state(0, 1, 2**22)["weights"]["t0"].reshape(shape)))
     client.pull()
     store.push(nudged(store.pull(), share=0.01))
-    entropy_bits = -np.log2(0.01) - 99 * np.log2(0.99) + 1  # For each changed value: where it is, and its sign.
-    assert 1 < pulled_bytes(client, store) * 8 / (0.01 * 2**22 * entropy_bits) < 1.1
+    assert pulled_bytes(client, store) < 1.5 * 0.01 * 2**22
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_the_changes_of_a_step_cost_less_than_they_could_without_knowing_the_old_values(store, client, dtype):
+    old, new = trained_states(dtype)
+    share = np.mean(old["weights"]["w"] != new["weights"]["w"])
+    store.push(old)
+    client.pull()
+    store.push(new)
+    entropy_bits = -share * np.log2(share) - (1 - share) * np.log2(1 - share) + 2 * share  # Two for the difference.
+    assert 8 * pulled_bytes(client, store) < entropy_bits * old["weights"]["w"].size
+
+
+def test_a_patch_on_other_bytes_than_its_own_falls_back_too(store, client):
+    old, new = trained_states(ml_dtypes.bfloat16)
+    store.push(old)
+    client.pull()["weights"]["w"][:] = 1  # No word is small now, so ranks point past the end.
+    store.push(new)
+    assert pulled_bytes(client, store) > size_of(new)
 
 
 def test_a_client_that_skipped_versions_gets_their_changes(store, client):
@@ -126,7 +144,7 @@ def test_a_patch_that_decompresses_past_its_declared_size_is_refused_before_memo
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match="declared size of 60 bytes"):
-            delta.apply(delta.Patch(0, 10, 2, bomb), payload)
+            delta.apply(delta.Patch(0, 10, 2, 0, bomb), payload)
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
@@ -135,14 +153,14 @@ def test_a_patch_that_decompresses_past_its_declared_size_is_refused_before_memo
 @pytest.mark.parametrize(
     ("patch", "message"),
     [
-        (delta.Patch(0, 501, 2, b""), "do not fit"),
-        (delta.Patch(0, 1, 3, b""), "do not fit"),
-        (delta.Patch(5000, 1, 2, b""), "do not fit"),
-        (delta.Patch(0, 1, 2, b"not zstd"), "cannot be decompressed"),
-        (delta.Patch(0, 1, 2, zstandard.compress(bytes([244, 1, 0, 0, 2, 0]))), "past the end"),
+        (delta.Patch(0, 501, 2, 0, b""), "do not fit"),
+        (delta.Patch(0, 1, 3, 0, b""), "do not fit"),
+        (delta.Patch(5000, 1, 2, 0, b""), "do not fit"),
+        (delta.Patch(0, 1, 2, 256, b""), "does not fit a byte"),
+        (delta.Patch(0, 1, 2, 0, b"not zstd"), "cannot be decompressed"),
     ],
 )
-def test_a_patch_that_does_not_fit_changes_nothing(patch, message):
+def test_a_malformed_patch_is_refused_and_changes_nothing(patch, message):
     payload = np.zeros(1000, np.uint8)
     with pytest.raises(ValueError, match=message):
         delta.apply(patch, payload)

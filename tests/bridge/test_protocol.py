@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+import ml_dtypes
 import numpy as np
 import pytest
 import zstandard
@@ -13,7 +14,7 @@ from xxhash import xxh3_128_digest
 from bridge import WeightClient
 from bridge.v1 import weights_pb2 as wire
 from bridge.v1.weights_pb2_grpc import WeightServiceServicer, WeightServiceStub, add_WeightServiceServicer_to_server
-from tests.states import bits, nudged, random_state, state
+from tests.states import bits, nudged, size_of, state, trained_states
 
 
 def place(entry):
@@ -21,20 +22,28 @@ def place(entry):
 
 
 def apply_patch(buffer, chunk, data):
-    planes, count, width, word = (
+    planes, count, width = (
         zstandard.ZstdDecompressor().decompressobj().decompress(data),
         chunk.changes,
         chunk.word_bytes,
+    )
+    starts = range(chunk.offset, min(chunk.offset + 4 * 2**20, len(buffer)), width)
+
+    def word(at):
+        return int.from_bytes(buffer[at : at + width], "little")
+
+    exponents = ((2 * word(at) % 256**width // 256 ** (width - 1), at) for at in starts if chunk.small_below)
+    ranked, rank = (
+        [at for _, at in sorted(pair for pair in exponents if pair[0] < chunk.small_below)] + list(starts),
         -1,
     )
     for change in range(count):
         gap, zigzag = (
             int.from_bytes(part[change::count], "little") for part in (planes[: 4 * count], planes[4 * count :])
         )
-        word += gap + 1
-        at = slice(chunk.offset + word * width, chunk.offset + (word + 1) * width)
-        difference = -(zigzag + 1) // 2 if zigzag % 2 else zigzag // 2
-        buffer[at] = ((int.from_bytes(buffer[at], "little") + difference) % 256**width).to_bytes(width, "little")
+        rank += gap + 1
+        at, difference = ranked[rank], -(zigzag + 1) // 2 if zigzag % 2 else zigzag // 2
+        buffer[at : at + width] = ((word(at) + difference) % 256**width).to_bytes(width, "little")
 
 
 def pull(stub, buffers, digests, accept_patches):
@@ -59,14 +68,16 @@ def pull(stub, buffers, digests, accept_patches):
 
 @pytest.mark.parametrize("accept_patches", [False, True])
 def test_a_client_written_from_the_protocol_page_follows_the_versions(store, server, accept_patches):
-    store.push(random_state(0, tensors=2, size=3 * 2**20))
+    old, new = trained_states(ml_dtypes.bfloat16)
+    first = state(0, **old["weights"], long_row=np.zeros((1, 2**20 + 99), np.float32), rows=np.zeros((3, 2**18)))
+    second = state(1, **nudged(first, share=0.001)["weights"] | new["weights"])
     buffers, digests = {}, []
     with grpc.insecure_channel(server.address) as channel:
-        for first in (True, False, False):
+        for pushed in (first, second):
+            store.push(pushed)
             digests, tensors, size = pull(WeightServiceStub(channel), buffers, digests, accept_patches)
-            assert tensors == {name: array.tobytes() for name, array in store.pull()["weights"].items()}
-            assert (size == 12 * 2**20) == (first or not accept_patches)
-            store.push(nudged(store.pull(), share=0.001))
+            assert tensors == {name: array.tobytes() for name, array in pushed["weights"].items()}
+            assert (size < size_of(pushed) / 100) == (pushed is second and accept_patches)
 
 
 @contextmanager
