@@ -1,9 +1,11 @@
 """A version being put together from chunks. It outlives a cut, and alters nothing that the client holds until whole."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from bridge import delta
 from bridge.delta import Patch
@@ -36,6 +38,12 @@ class _Slot:
         return self.filled if self.content and self.filled < len(self.buffer) else None
 
 
+def _can_overwrite(arrays: Collection[np.ndarray]) -> bool:
+    """Not if two share memory, as a tied head and its embedding may: the same patch would be applied to it twice."""
+    bounds = sorted(byte_bounds(array) for array in arrays if array.size)
+    return all(array.flags.writeable for array in arrays) and all(a[1] <= b[0] for a, b in pairwise(bounds))
+
+
 class Draft:
     def __init__(self, held: Snapshot, in_place: bool) -> None:
         self.manifest = Manifest()
@@ -55,8 +63,7 @@ class Draft:
             # Pages that are never written cost nothing, so an update in place takes memory only for plain chunks.
             self._tensors, earlier = {name: np.empty(shape, dtype) for name, (dtype, shape) in layout.items()}, {}
         held = self._held.weights
-        writable = all(array.flags.writeable for array in held.values())
-        self._in_place = self._may_overwrite and writable and layout == layout_of(held)
+        self._in_place = self._may_overwrite and layout == layout_of(held) and _can_overwrite(held.values())
         bases = {place_of(entry): entry.digest for entry in self._held.manifest.entries}
         self.manifest, self._slots = manifest, []
         for entry in manifest.entries:

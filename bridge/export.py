@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -17,16 +18,19 @@ from safetensors.numpy import save_file
 
 from bridge.architecture import rope_parameters
 from bridge.errors import UserError
-from bridge.huggingface import CONFIG, INDEX, write_companions
+from bridge.huggingface import CONFIG, INDEX, is_companion, write_companions
 from bridge.manifest import Layout
 
 MAX_SHARD_SIZE = "2GB"
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 @contextmanager
 def appearing_whole(target: Path) -> Iterator[Path]:
     """A path to fill, which takes the place of `target` on success and vanishes otherwise."""
     target = target.resolve()
+    if Path.cwd().is_relative_to(target):
+        raise UserError(f"{target} would be replaced, and it is the working folder or holds it. Name another.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
@@ -38,6 +42,22 @@ def appearing_whole(target: Path) -> Iterator[Path]:
         finally:
             if old.exists() and not target.exists():  # Interrupted between the two.
                 old.rename(target)
+
+
+def keep_other_files(old: Path, new: Path) -> None:
+    """Before the model folder `new` replaces `old`, give it whatever the user has added there."""
+    has_tokenizer = any(new.glob("tokenizer*"))
+
+    def replaced(folder: str, names: list[str]) -> list[str]:
+        paths = {name: Path(folder, name).relative_to(old).as_posix() for name in names}
+        return [
+            name
+            for name, path in paths.items()
+            if (new / path).is_file() or _SHARD.fullmatch(path) or (has_tokenizer and is_companion(path))
+        ]
+
+    if old.is_dir():
+        shutil.copytree(old, new, symlinks=True, ignore=replaced, dirs_exist_ok=True)
 
 
 def write_model(

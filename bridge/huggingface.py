@@ -63,7 +63,6 @@ def read_companions(folder: Path) -> dict[str, bytes]:
 def write_companions(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).unlink(missing_ok=True)  # It may be a link to a file that is not ours.
         (folder / name).write_bytes(content)
 
 
@@ -103,7 +102,7 @@ class ModelFolder:
         stored = {}
         for file in (self.path / name for name in files):
             try:
-                with safe_open(file, "numpy") as opened:
+                with safe_open(file, "numpy", backend="pread") as opened:
                     for name in opened.offset_keys():
                         view = opened.get_slice(name)
                         stored[name] = Stored(file, view.get_dtype(), tuple(view.get_shape()))
@@ -122,8 +121,10 @@ class ModelFolder:
         return FLOAT_DTYPES[self.stored[name].dtype]
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
-        # Opening anew unmaps the file after each read, so the pages do not add up to the whole model.
-        with safe_open(self.stored[name].file, "numpy") as opened:
+        # Opening anew unmaps the file after each read, so the pages do not add up to the whole model. A whole tensor
+        # is not mapped at all, since another program may be truncating the file, which would be a bus error.
+        self.dtype(name)
+        with safe_open(self.stored[name].file, "numpy", backend="mmap" if index else "pread") as opened:
             return opened.get_slice(name)[index] if index else opened.get_tensor(name)
 
     def checked_table(self) -> list[Parameter]:

@@ -37,7 +37,7 @@ class Experience:
     ) -> None:
         self.tasks, self.eval_tasks = tasks, eval_tasks
         self.tasks_taken = 0
-        self.pool = ServerPool(rollout.servers)
+        self.pool = ServerPool(rollout.servers, balanced=rollout.publish_only)
         self.on_wait: Callable[[str], None] = lambda _: None
         self._args = Args(**rollout.model_dump(exclude={"servers"}), tokenizer=encoder.tokenizer, servers=self.pool)
         self._held_out, self._encoder, self._shuffle, self._seed = held_out, encoder, shuffle, seed

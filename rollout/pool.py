@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 # A server rests for longer after each failure in a row.
 REST_SECONDS = (0.0, 0.05, 0.2, 1.0)
 WARNING_SECONDS = 60
+# A TCP load balancer picks a server for each connection, so the pool treats its address as this many servers.
+BALANCER_CONNECTIONS = 32
 
 
 @dataclass
@@ -44,7 +46,6 @@ class _Server:
     problem: str = ""  # Why its last request failed, until one succeeds.
     failures: int = 0
     resting_until: float = 0
-    warned_at: float = -WARNING_SECONDS
     channel: grpc.aio.Channel | None = field(default=None, repr=False)
 
 
@@ -55,11 +56,13 @@ class _UnusableReply(Exception):
 class ServerPool(RegistryServiceServicer):
     """Sends each request to the least busy server, and elsewhere if that fails. Lives on one event loop."""
 
-    def __init__(self, addresses: Iterable[str] = ()) -> None:
+    def __init__(self, addresses: Iterable[str] = (), balanced: bool = False) -> None:
         self.version: Version | None = None
         """No reply comes from older weights than these, nor with `exact` from newer ones."""
         self.exact = False
-        self._servers = {address: _Server(address) for address in addresses}
+        connections = range(BALANCER_CONNECTIONS if balanced else 1)
+        self._servers = {address: [_Server(address) for _ in connections] for address in addresses}
+        self._quiet_until: dict[str, float] = {}
         self._metadata = token_metadata()
 
     def as_services(self) -> Services:
@@ -71,20 +74,22 @@ class ServerPool(RegistryServiceServicer):
         except UserError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         if address not in self._servers:
-            self._servers[address] = _Server(address)
+            self._servers[address] = [_Server(address)]
             log.info("Server %s joined.", address)
         return wire.RegisterResponse()
 
     def _known(self) -> list[_Server]:
-        return list(self._servers.values())  # A copy, because registrations arrive on other threads.
+        # From a copy, because registrations arrive on other threads.
+        return [server for servers in list(self._servers.values()) for server in servers]
 
     def obstacle(self) -> str | None:
         """What generation is waiting for, if no server can do it."""
         servers = self._known()
         if not servers:
             return "a server to join"
-        if all(server.problem for server in servers):
-            return f"server {servers[-1].address}: {servers[-1].problem}"
+        troubled = [server for server in servers if server.problem]
+        if troubled and not any(server.in_flight and not server.problem for server in servers):
+            return f"server {troubled[-1].address}: {troubled[-1].problem}"
         return None
 
     async def generate(self, tokens: Sequence[int], sampling_params: Mapping[str, Any]) -> Generation:
@@ -92,19 +97,12 @@ class ServerPool(RegistryServiceServicer):
         request = wire.GenerateRequest(tokens=tokens, sampling=wire.SamplingParams(**sampling_params))
         if self.version:
             (request.exact_version if self.exact else request.min_version).CopyFrom(to_wire(self.version))
-        tried: set[str] = set()
         while True:
             server = await self._choose()
             server.in_flight += 1
             try:
-                if server.address in tried:
-                    # The address may be a load balancer, where only a new connection reaches another server.
-                    async with open_async_channel(server.address) as channel:
-                        generation = await self._ask(channel, request)
-                else:
-                    tried.add(server.address)
-                    server.channel = server.channel or open_async_channel(server.address)
-                    generation = await self._ask(server.channel, request)
+                server.channel = server.channel or open_async_channel(server.address)
+                generation = await self._ask(server.channel, request)
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                     raise UserError(f"Server {server.address} refused a request: {error.details()}") from None
@@ -116,6 +114,9 @@ class ServerPool(RegistryServiceServicer):
                 return generation
             finally:
                 server.in_flight -= 1
+            if server.channel and not server.in_flight:  # Only a new connection can reach another server behind it.
+                failed, server.channel = server.channel, None
+                await failed.close()
 
     async def _choose(self) -> _Server:
         while True:
@@ -123,13 +124,13 @@ class ServerPool(RegistryServiceServicer):
             # A server in trouble gets one request at a time, until it has answered one.
             ready = [s for s in self._known() if not s.problem or (s.resting_until <= now and not s.in_flight)]
             if ready:
-                return min(ready, key=lambda server: server.in_flight)
+                return min(ready, key=lambda server: (server.in_flight, server.failures))
             await asyncio.sleep(0.05)
 
     def _rest(self, server: _Server, problem: str) -> None:
-        if not server.problem and time.monotonic() > server.warned_at + WARNING_SECONDS:
+        if not server.problem and time.monotonic() >= self._quiet_until.get(server.address, 0):
             log.warning("Server %s failed a request, which will be tried again: %s", server.address, problem)
-            server.warned_at = time.monotonic()
+            self._quiet_until[server.address] = time.monotonic() + WARNING_SECONDS
         rest = REST_SECONDS[min(server.failures, len(REST_SECONDS) - 1)]
         server.problem, server.failures, server.resting_until = problem, server.failures + 1, time.monotonic() + rest
 
@@ -143,10 +144,8 @@ class ServerPool(RegistryServiceServicer):
         spans = whole.weight_versions
         # The endpoint need not be a Tandem server that has checked this itself.
         if kind := request.WhichOneof("demand"):
-            demand, meets = (
-                from_wire(getattr(request, kind)),
-                Version.matches if kind == "exact_version" else Version.satisfies,
-            )
+            demand = from_wire(getattr(request, kind))
+            meets = Version.matches if kind == "exact_version" else Version.satisfies
             if not (spans and all(meets(from_wire(span.version), demand) for span in spans)):
                 raise _UnusableReply(f"It did not answer from version {demand.number} of this trainer.")
         versions = [VersionSpan(span.version.lineage, span.version.number, span.start, span.end) for span in spans]

@@ -116,6 +116,7 @@ def _train(
         launcher.start(model.path, config.server, placement, server.address, config.weights.folder)
 
         def on_wait(what: str) -> None:
+            publisher.check()
             launcher.check()
             progress.waiting(what)
 

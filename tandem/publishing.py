@@ -31,6 +31,10 @@ class Publisher:
         if self._folder:
             self._folder.settle()
 
+    def check(self) -> None:
+        if self._folder:
+            self._folder.check()
+
     def close(self) -> None:
         if self._folder:
             self._folder.close()

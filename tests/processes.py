@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 600
 
 REWARD = """
 def share_of_digits(args, sample):
-    return sum(word.isdigit() for word in sample.response.split()) / args.max_new_tokens
+    return sum(map(str.isdigit, sample.response)) / args.max_new_tokens
 """
 CONFIG = """
 run_dir = "run"

@@ -7,7 +7,7 @@ import numpy as np
 from bridge.architecture import read_architecture
 from bridge.convert import checkpoint, lazy
 from bridge.errors import UserError, some_of
-from bridge.export import MAX_SHARD_SIZE, appearing_whole, write_model
+from bridge.export import MAX_SHARD_SIZE, appearing_whole, keep_other_files, write_model
 from bridge.huggingface import CONFIG, ModelFolder, read_companions
 from bridge.names import EMBEDDING, HEAD, check_tensors, parameter_table
 
@@ -76,3 +76,4 @@ def export_model(
 
     with appearing_whole(target) as path:
         write_model(path, layout, read, source.config, source.files, shard_size)
+        keep_other_files(target, path)

@@ -1,15 +1,14 @@
 """`tandem pull`: keeps one HuggingFace folder at the newest version, for any engine to load."""
 
 import logging
-import shutil
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from bridge.errors import UserError
-from bridge.export import appearing_whole, write_model
-from bridge.huggingface import INDEX, ModelFolder
+from bridge.export import appearing_whole, keep_other_files, write_model
+from bridge.huggingface import ModelFolder
 from bridge.manifest import layout_of
 from bridge.sync.layout import MARKER, write_marker
 from bridge.sync.source import Pulled, Source
@@ -46,13 +45,8 @@ def _weights_in(target: Path) -> dict[str, np.ndarray]:
 
 def _write(pulled: Pulled, upstream: Source, target: Path) -> None:
     with appearing_whole(target) as path:
-        if target.exists():  # Whatever else the user has put there stays.
-            stale = shutil.ignore_patterns("model*.safetensors", INDEX)
-            shutil.copytree(
-                target, path, symlinks=True, ignore=lambda at, names: stale(at, names) if Path(at) == target else ()
-            )
         write_marker(path, pulled.version)
-        write_model(
-            path, layout_of(pulled.weights), pulled.weights.__getitem__, upstream.client.config, upstream.files()
-        )
+        weights = pulled.weights
+        write_model(path, layout_of(weights), weights.__getitem__, upstream.client.config, upstream.files())
+        keep_other_files(target, path)
     log.info("%s holds version %d.", target, pulled.version.number)

@@ -23,9 +23,8 @@ class FolderPublisher:
         self._folder, self._keep, self._config, self._files = SyncFolder(url), keep, config, files
         self._thread = ThreadPoolExecutor(1, "folder")
         self._writing: Future[None] | None = None
-        for path in self._folder.steps().values():
-            if not self._is_ours(path) and self._folder.fs.find(path):
-                raise UserError(f"Tandem did not write {path}, and would remove it. Use another weights.folder.")
+        for step in self._folder.steps().values():
+            self._check_replaceable(step)
 
     def publish(self, version: Version, weights: Mapping[str, np.ndarray]) -> None:
         self.settle()
@@ -37,6 +36,11 @@ class FolderPublisher:
         if writing and (error := writing.exception()):
             raise UserError(f"Cannot write a version to {self._folder.url}: {error}") from error
 
+    def check(self) -> None:
+        """Raise, without waiting, if the last version could not be written. No server would ever get it."""
+        if self._writing and self._writing.done():
+            self.settle()
+
     def close(self) -> None:
         self._thread.shutdown()
 
@@ -46,6 +50,7 @@ class FolderPublisher:
             if number >= version.number:
                 self._remove(path)
         step, model = f"{self._folder.root}/global_step_{version.number}", (layout_of(weights), weights.__getitem__)
+        self._check_replaceable(step)
         if self._folder.is_local:
             for unfinished in Path(self._folder.root).glob(".global_step_*-*"):
                 shutil.rmtree(unfinished)
@@ -64,11 +69,15 @@ class FolderPublisher:
 
                 upload(write_marker(Path(scratch), version))
                 write_model(Path(scratch), *model, self._config, self._files, on_file=upload)
-        for old in list(self._folder.steps().values())[: -self._keep]:
+        for old in list(filter(self._is_ours, self._folder.steps().values()))[: -self._keep]:
             self._remove(old)
 
     def _is_ours(self, step: str) -> bool:
         return MARKER in self._folder.names_in(f"{step}/{MODEL}")
+
+    def _check_replaceable(self, step: str) -> None:
+        if not self._is_ours(step) and self._folder.fs.find(step):
+            raise UserError(f"Tandem did not write {step}, and would remove it. Use another weights.folder.")
 
     def _remove(self, step: str) -> None:
         """The config goes first, so that readers stop, and the marker last, so that a restart finishes the job."""

@@ -25,6 +25,8 @@ POLL_SECONDS = 0.25
 REMOTE_POLL_SECONDS = 2.0
 # Another program may size a file first and fill it afterwards, so its folder must stand still for this long.
 SETTLE_SECONDS = 1.0
+# A folder that could not be read is tried again even if it has not changed: the fault may have been the filesystem's.
+RETRY_SECONDS = 10.0
 
 # The files that make up one model, each with a token that changes when the file does.
 Fingerprint = frozenset[tuple[str, str]]
@@ -39,7 +41,7 @@ class FolderClient:
         self._files: dict[str, bytes] = {}
         self._step = ""  # The one last returned.
         self._fingerprint: Fingerprint | None = None
-        self._unreadable: dict[str, Fingerprint] = {}
+        self._unreadable: dict[str, tuple[Fingerprint | None, float]] = {}  # With when to try again.
 
     def get_files(self) -> dict[str, bytes]:
         return self._files
@@ -61,12 +63,18 @@ class FolderClient:
         for number, step in reversed(self._folder.steps().items()):
             model = f"{step}/{MODEL}"
             fingerprint = self._take_fingerprint(model)
-            if fingerprint and fingerprint not in (self._fingerprint, self._unreadable.get(step)):
+            failed, retry_at = self._unreadable.get(step, (None, 0))
+            if (
+                fingerprint
+                and fingerprint != self._fingerprint
+                and (fingerprint != failed or time.monotonic() > retry_at)
+            ):
                 try:
                     weights = self._read(model, fingerprint)
                 except (UserError, SafetensorError, FileNotFoundError) as error:
-                    log.warning("Waiting for %s to be complete. %s", model, error)
-                    self._unreadable[step] = fingerprint
+                    if fingerprint != failed:
+                        log.warning("Waiting for %s to be complete. %s", model, error)
+                    self._unreadable[step] = fingerprint, time.monotonic() + RETRY_SECONDS
                 else:
                     if weights is not None:
                         self._step, self._fingerprint = step, fingerprint

@@ -36,6 +36,7 @@ class Source:
         self.problem = ""
         """Why the last poll failed."""
         self._last, self._closed = NO_VERSION, False
+        self._last_content: object = None
         self._files: dict[str, bytes] = {}
         self._files_lineage = ""
 
@@ -43,8 +44,11 @@ class Source:
         """A version other than the last, if there is one."""
         if (state := self.client.pull_if_newer(self._last.number, wait=wait)) is None:
             return None
+        earlier = self._last, self._last_content
         self._last = Version(self.client.lineage, state[WEIGHTS_SEQ_NO])
-        return Pulled(self._last, state["weights"])
+        self._last_content = self.client.digest, self.client.config
+        # Touching a folder makes it be read again.
+        return None if (self._last, self._last_content) == earlier else Pulled(self._last, state["weights"])
 
     def poll(self) -> Pulled | None:
         """For a loop: it waits a while for a version, and logs a failure once rather than raising it."""

@@ -86,9 +86,17 @@ class Follower:
             self._gate.refuse(version)
             return
         if not self._copy.holds(weights):  # They came from a folder, or in other dtypes.
-            self._copy = await asyncio.to_thread(HostCopy, layout_of(weights), weights.__getitem__)
-            await asyncio.to_thread(self._source.rebase, self._copy.weights)
+            await asyncio.to_thread(self._keep, weights)
+        del pulled, weights
         await self._swap(version, digest)
+
+    def _keep(self, weights: Mapping[str, np.ndarray]) -> None:
+        if layout_of(weights) == layout_of(self._copy.weights):
+            for name, array in self._copy.weights.items():
+                array[...] = weights[name]
+        else:
+            self._copy = HostCopy(layout_of(weights), weights.__getitem__)
+        self._source.rebase(self._copy.weights)
 
     async def _swap(self, version: Version, digest: str) -> None:
         # The cache of an abandoned version must not reach the replies of a new one, as a predecessor's may.

@@ -34,7 +34,7 @@ class Gate:
         """Raises `TimeoutError` if the source has not offered `demand` or later within `patience` seconds."""
         if demand:
             async with asyncio.timeout(patience):
-                await self._until(lambda: self._offered.satisfies(demand))
+                await self._until(lambda: self._offered.satisfies(demand) or self.version.satisfies(demand))
         # An exact request overtakes a swap that is due, since afterwards it could not run at all.
         await self._until(lambda: not self._swapping and (exact or not (self._drain and self._swap_due)))
         if demand and not (self.version.matches(demand) if exact else self.version.satisfies(demand)):

@@ -165,3 +165,11 @@ def test_a_malformed_patch_is_refused_and_changes_nothing(patch, message):
     with pytest.raises(ValueError, match=message):
         delta.apply(patch, payload)
     assert not payload.any()
+
+
+def test_held_arrays_that_share_memory_are_not_patched_twice(store, server):
+    old, new = (each["weights"]["w"] for each in trained_states(ml_dtypes.bfloat16))
+    store.push(state(0, embedding=old, head=old))
+    store.push(state(1, embedding=new, head=new))
+    with WeightClient(server.address, held=dict.fromkeys(["embedding", "head"], old.copy()), in_place=True) as client:
+        assert pulled_bytes(client, store) < old.nbytes / 100

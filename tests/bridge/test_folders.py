@@ -1,11 +1,14 @@
 import os
 import shutil
+import subprocess
 import uuid
 from pathlib import Path
+from unittest.mock import Mock
 
 import fsspec
 import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder, read_companions
@@ -168,3 +171,44 @@ def test_a_reader_goes_back_when_the_newest_folder_is_removed(foreign, tmp_path)
     source.pull()
     shutil.rmtree(tmp_path / "global_step_1")
     assert_holds(source.pull(), 0, models.weights_of(foreign[0]))
+
+
+def test_a_file_truncated_at_any_moment_of_a_read_is_survived(tmp_path):
+    model = tmp_path / "global_step_1" / MODEL
+    model.mkdir(parents=True)
+    (model / "config.json").write_text("{}")
+    (model / "tandem.json").write_text("{}")  # So that reading starts at once.
+    content, source = save({"w": np.ones(2**24, np.float32)}), Source(str(tmp_path))
+    for delay in np.linspace(0, 0.05, 8):
+        (model / "model.safetensors").write_bytes(content)
+        with subprocess.Popen(["sh", "-c", f"sleep {delay}; : > model.safetensors"], cwd=model):
+            pulled = source.pull()
+        assert pulled is None or pulled.weights["w"].all()
+
+
+def test_a_passing_fault_of_the_filesystem_does_not_lose_a_version(url, publisher, monkeypatch):
+    publisher(1)
+    source = Source(url)
+    monkeypatch.setattr(reader, "RETRY_SECONDS", 0)
+    with monkeypatch.context() as faulty:
+        faulty.setattr("bridge.huggingface.safe_open", Mock(side_effect=OSError("Stale file handle")))
+        assert source.pull() is None
+    assert source.pull().version.number == 1
+
+
+def test_a_folder_that_is_only_touched_is_no_new_version(tmp_path, foreign):
+    model, source = shutil.copytree(foreign[0], tmp_path / "global_step_1" / MODEL), Source(str(tmp_path))
+    assert source.pull()
+    (model / "config.json").chmod(0o600)
+    assert source.pull() is None
+
+
+def test_what_appears_in_the_folder_later_is_neither_removed_nor_counted(tmp_path):
+    publisher, theirs = FolderPublisher(str(tmp_path), 1, {}, {}), tmp_path / "global_step_2" / "optimizer.pt"
+    theirs.parent.mkdir()
+    theirs.write_text("theirs")
+    publisher.publish(Version("any", 1), {"w": np.zeros(1)})
+    publisher.publish(Version("any", 2), {"w": np.zeros(1)})
+    with pytest.raises(UserError, match="did not write"):
+        publisher.settle()
+    assert (theirs.read_text(), steps_in(str(tmp_path))) == ("theirs", ["global_step_1", "global_step_2"])

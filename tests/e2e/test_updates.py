@@ -105,7 +105,7 @@ def log_probs_across_a_swap(old, new, tokens, swapped_at):
     ids, split = torch.tensor([PROMPT + list(tokens)]), len(PROMPT) + swapped_at - 1
     with torch.no_grad():
         before = old(ids[:, :split], use_cache=True)
-        after = new(ids[:, split:-1], past_key_values=before.past_key_values)
+        after = new(ids[:, split:-1], cache=before.past_key_values)
     scores = torch.cat([before.logits, after.logits], 1)[0].log_softmax(-1)
     return scores.gather(1, ids[0, 1:, None])[len(PROMPT) - 1 :, 0]
 

@@ -54,3 +54,16 @@ def test_exact_requests_hold_their_version_and_others_do_not_wait_for_them():
 
 def test_a_skipped_version_meets_a_minimum_but_not_an_exact_demand():
     assert order_of(False, ("request", "a", 1), ("request", "b", 1, True), ("swap", 2)) == "swap 2, a on 2, b refused"
+
+
+def test_after_a_refusal_the_version_held_still_answers():
+    async def ask():
+        gate = Gate(drain=False)
+        async with gate.swap(Version("held", 5)):
+            pass
+        gate.refuse(Version("other", 0))
+        async with gate.request(Version("held", 5), False, 1):
+            with pytest.raises(WrongVersion):
+                await gate.request(Version("other", 0), False, 1).__aenter__()
+
+    asyncio.run(ask())

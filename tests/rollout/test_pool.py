@@ -37,7 +37,7 @@ class Scripted(RolloutServiceServicer):
 
 def generate(*servicers, requests=1, exact=False, balanced=False):
     async def ask(addresses):
-        pool = ServerPool(addresses)
+        pool = ServerPool(addresses, balanced)
         pool.version, pool.exact = CURRENT, exact
         try:
             return await asyncio.wait_for(asyncio.gather(*(pool.generate([1], {}) for _ in range(requests))), 60)
@@ -92,3 +92,8 @@ def test_behind_a_load_balancer_a_request_gets_past_a_server_that_stays_behind()
 def test_a_newer_version_is_accepted_unless_the_demand_is_exact(exact, accepted):
     [generation] = generate(Scripted(1, Version("this", 6), CURRENT), exact=exact)
     assert generation.weight_versions[0].version == accepted
+
+
+def test_behind_a_load_balancer_every_server_gets_work():
+    generations = generate(*(Scripted(token, CURRENT) for token in range(4)), requests=64, balanced=True)
+    assert sorted(generation.tokens[0] for generation in generations) == sorted([0, 1, 2, 3] * 16)

@@ -54,7 +54,8 @@ def test_pull_writes_a_model_and_next_time_downloads_only_the_changes(trainer, t
     assert "no version yet" in run(tmp_path, "pull", trainer.server.address, "model", status=2)
     first = trainer.step()
     run(tmp_path, "pull", trainer.server.address, "model")
-    (tmp_path / "model" / "NOTES.md").write_text("mine")
+    (tmp_path / "model" / "model_best.safetensors").write_text("mine")
+    (tmp_path / "model" / "special_tokens_map.json").write_text("of an earlier model")
     second = trainer.step()
     run(tmp_path, "pull", trainer.server.address, "model")
 
@@ -62,7 +63,8 @@ def test_pull_writes_a_model_and_next_time_downloads_only_the_changes(trainer, t
     ours, theirs = models.reference(tmp_path / "model"), models.reference(tiny(), second["weights"])
     np.testing.assert_array_equal(models.logits(ours, range(64)), models.logits(theirs, range(64)))
     assert models.transformers.AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == models.TEMPLATE
-    assert (tmp_path / "model" / "NOTES.md").read_text() == "mine"
+    assert (tmp_path / "model" / "model_best.safetensors").read_text() == "mine"
+    assert not (tmp_path / "model" / "special_tokens_map.json").exists()
     assert not [*tmp_path.rglob("outside.json"), *tmp_path.rglob("run_me.py"), *tmp_path.glob(".model*")]
 
 
