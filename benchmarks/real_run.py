@@ -112,9 +112,10 @@ def main():
         stall, step = (statistics.median(line[key] for line in metrics) for key in ("publish_seconds", "step_seconds"))
         _, saving = timed(lambda: save_file(weights, Path(scratch, "model.safetensors")))
         print(f"The trainer stalls {stall:.2f} s of a {step:.1f} s step. Saving as a file takes {saving:.2f} s.")
-        pauses = re.findall(r"pause of ([\d.]+) s", (folder / "logs" / "server-0.log").read_text())[1:]
-        restart = metrics[0]["step_seconds"] - step
-        print(f"The server pauses {statistics.median(map(float, pauses)):.2f} s. Starting one takes {restart:.0f} s.")
+        log = (folder / "logs" / "server-0.log").read_text()
+        pause = statistics.median(map(float, re.findall(r"pause of ([\d.]+) s", log)[1:]))
+        [start] = re.findall(r"vLLM started in (\d+) s", log)
+        print(f"The server pauses {pause:.2f} s. Starting vLLM takes {start} s.")
 
 
 if __name__ == "__main__":

@@ -100,14 +100,6 @@ class Architecture(BaseModel, frozen=True):
     mlp_bias: bool = False
     qk_norm: bool = False
 
-    @property
-    def context_length(self) -> int:
-        """YaRN stretches the context whether or not `max_position_embeddings` was raised to say so."""
-        stretched = (
-            self.rope.factor * self.rope.original_max_position_embeddings if self.rope.rope_type == "yarn" else 0
-        )
-        return max(self.max_position_embeddings, int(stretched))
-
 
 def rope_parameters(config: Config) -> dict[str, Any]:
     """transformers 4 spells RoPE as `rope_theta` and `rope_scaling`; 5 as `rope_parameters`."""

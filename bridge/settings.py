@@ -23,7 +23,7 @@ class Anchored:
 
 
 def absolute(value: str, base: Path) -> str:
-    return os.path.abspath(base / Path(value).expanduser())  # noqa: PTH100 (resolving links would leave a venv)
+    return os.path.abspath(base / os.path.expanduser(value))  # noqa: PTH100, PTH111 (links stay, for venvs)
 
 
 def absolute_if_present(value: str, base: Path) -> str:

@@ -5,8 +5,10 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -79,5 +81,18 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """A synchronous plugin runs in a thread, so that it does not hold up other episodes."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments)
-    result = await asyncio.to_thread(function, *arguments)
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function(*arguments))
+        except BaseException as error:
+            # An event loop cannot carry SystemExit or StopIteration.
+            carried = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome.set_exception(error if carried else RuntimeError(repr(error)))
+
+    # Not an executor's thread, which would be joined at exit: a plugin that hangs would then outlast Ctrl-C.
+    threading.Thread(target=run, name="plugin", daemon=True).start()
+    result = await asyncio.wrap_future(outcome)
     return await result if inspect.isawaitable(result) else result

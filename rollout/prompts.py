@@ -34,7 +34,10 @@ class PromptEncoder:
             )
         try:
             if is_text and not self._text_is_chat:
-                return self.tokenizer.encode(task.prompt)
+                bos = self.tokenizer.bos_token  # A prompt that was rendered beforehand has its own.
+                return self.tokenizer.encode(
+                    task.prompt, add_special_tokens=not (bos and str(task.prompt).startswith(bos))
+                )
             messages = [{"role": "user", "content": task.prompt}] if is_text else task.prompt
             return self.tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False, **self._variables

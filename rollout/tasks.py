@@ -21,9 +21,13 @@ class Task:
     origin: str  # File and line, for error messages.
 
 
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and "role" in turn and (turn.get("content") is not None or "tool_calls" in turn)
+
+
 def _is_prompt(prompt: Any) -> bool:
     if isinstance(prompt, list):
-        return bool(prompt) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in prompt)
+        return bool(prompt) and all(map(_is_message, prompt))
     return isinstance(prompt, str) and bool(prompt.strip())
 
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 
 from bridge import WeightClient
 from bridge.architecture import read_architecture
-from bridge.errors import UserError
 from bridge.huggingface import CHAT_TEMPLATE, ModelFolder, read_companions
 from bridge.network import Server, check_exposure, dialable
 from rollout.experience import Experience
@@ -36,19 +35,22 @@ def run_job(config: RunConfig, start_servers: bool) -> None:
     run, progress = RunFolder(config.run_dir), Progress(config.trainer.steps)
     with closing(experience), run.claimed(), progress.shown():
         progress.waiting("the model to load")
-        from bridge.convert.checkpoint import Checkpoint, saved_steps
+        from bridge.convert.checkpoint import Checkpoint, check_path, saved_steps
         from bridge.convert.folders import export_model
 
         start = progress.step = max(saved_steps(run.checkpoints), default=0)
-        if start and run.earlier_model() not in (None, config.model.path):
-            raise UserError(f"{run.path} trains {run.earlier_model()}, not {config.model.path}. Use a new run_dir.")
+        check_path(run.path)
+        run.check_continuation(config, start)
         if start < config.trainer.steps:
+            run.record_export(None)  # After a rollback, the same step will have other weights.
             _train(config, placement, model, files, experience, run, progress, start)
         else:
             log.info("%s has reached step %d already. Raise trainer.steps to continue it.", run.path, start)
         last = max(start, config.trainer.steps)
-        progress.waiting("the export")
-        export_model(Checkpoint(run.checkpoints / str(last)), run.model)
+        if run.exported_step != last:
+            progress.waiting("the export")
+            export_model(Checkpoint(run.checkpoints / str(last)), run.model)
+            run.record_export(last)
     if after := run.read_samples("evals", last):
         print_comparison(run.read_samples("evals", 0), after)
     log.info("The trained model is in %s.", run.model)
@@ -63,7 +65,7 @@ def _read_inputs(config: RunConfig) -> tuple[ModelFolder, Experience, dict[str, 
     if config.rollout.n_samples_per_prompt == 1:
         log.warning("With rollout.n_samples_per_prompt = 1 every advantage is zero, and nothing is learnt.")
     model = ModelFolder(config.model.path)
-    context_length = config.server.max_model_len or read_architecture(model.config).context_length
+    context_length = config.server.max_model_len or read_architecture(model.config).max_position_embeddings
     model.checked_table()
     encoder = PromptEncoder(model.path, config.model, data.apply_chat_template)
     encoder.check([*tasks, *eval_tasks], data.prompt_key, context_length)

@@ -1,6 +1,7 @@
 """The folder that a run writes, and resumes from."""
 
 import json
+import logging
 import math
 import shutil
 import tomllib
@@ -16,6 +17,8 @@ from bridge.errors import UserError
 from bridge.huggingface import read_json
 from rollout.sample import Sample
 from tandem.config import RunConfig
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # What a run overwrites or prunes. In a folder that is not yet a run, these are somebody else's.
@@ -35,6 +38,13 @@ def _without_none(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_none(item) for key, item in value.items() if item is not None}
     return value
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
 
 
 class RunFolder:
@@ -62,14 +72,33 @@ class RunFolder:
         with lock:
             yield
 
-    def earlier_model(self) -> str | None:
-        """The model path that the run was last started with."""
-        if not self._config.exists():
-            return None
+    def check_continuation(self, config: RunConfig, step: int) -> None:
+        """Make sure that starting after `step` with `config` continues this run, and loses nothing."""
+        if not step and self.model.exists():
+            raise UserError(f"{self.path} has a trained model but no checkpoint to resume. Use a new run_dir.")
+        if not (step and self._config.exists()):
+            return
         try:
-            return tomllib.loads(self._config.read_text(encoding="utf-8-sig")).get("model", {}).get("path")
+            earlier = _flat(tomllib.loads(self._config.read_text(encoding="utf-8-sig")))
         except ValueError as error:
             raise UserError(f"{self._config} is not valid TOML in UTF-8: {error}") from None
+        now = _flat(_without_none(config.model_dump()))
+        changed = [name for name in earlier if now.get(name) != earlier[name]]
+        for name in (name for name in ("model.path", "data.path") if name in changed):
+            raise UserError(
+                f"{self.path} is a run with {name} = {earlier[name]}, not {now[name]}. Use a new run_dir. "
+                f"To continue that run all the same, change {name} in {self._config}."
+            )
+        if changed := [name for name in changed if name not in ("run_dir", "trainer.steps")]:
+            log.warning("These settings differ from the run so far: %s.", ", ".join(changed))
+
+    @property
+    def exported_step(self) -> int | None:
+        """The step whose weights `model` holds."""
+        return read_json(self._marker).get("exported_step") if self.model.exists() else None
+
+    def record_export(self, step: int | None) -> None:
+        _replace(self._marker, json.dumps(read_json(self._marker) | {"exported_step": step}) + "\n")
 
     def write_config(self, config: RunConfig) -> None:
         _replace(self._config, tomli_w.dumps(_without_none(config.model_dump())))

@@ -3,6 +3,7 @@
 `params/` and `optimizer/` are trees of arrays. `huggingface/` has the config and tokenizer. `tandem/` has `Info`.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,15 @@ def _tree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     return ocp.PyTreeCheckpointHandler(use_compression=False, **options)
 
 
+def check_path(path: Path) -> None:
+    """Orbax globs its own folder unescaped, finds nothing, and finishes a checkpoint that cannot be read."""
+    if re.search(r"\[.*\]", str(path.resolve())):
+        raise UserError(f"Orbax cannot save under {path.resolve()}, because of the brackets. Use another folder.")
+
+
 def save(path: Path, info: Info, files: Mapping[str, bytes], trees: Mapping[str, Any], **options: Any) -> None:
     """Write a checkpoint at `path`, which must not exist. `options` go to Orbax's handler of the trees."""
+    check_path(path)
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     items = {"tandem": ocp.args.JsonSave(info.model_dump()), "huggingface": _Files(files)}
     for name, tree in trees.items():
@@ -53,8 +61,11 @@ def save(path: Path, info: Info, files: Mapping[str, bytes], trees: Mapping[str,
         chunking = jax.tree.map(lambda leaf: ocp.SaveArgs(shard_axes=(0,) if len(leaf.shape) == 3 else ()), tree)
         items[name] = ocp.args.PyTreeSave(tree, save_args=chunking)
         handlers.add(name, ocp.args.PyTreeSave, _tree_handler(**options))
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers)) as checkpointer:
-        checkpointer.save(path.absolute(), args=ocp.args.Composite(**items))
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers)) as checkpointer:
+            checkpointer.save(path.absolute(), args=ocp.args.Composite(**items))
+    except ValueError as error:  # How TensorStore reports a full disk.
+        raise UserError(f"Cannot write {path}: {str(error).split(' [')[0]}") from error
 
 
 def is_checkpoint(path: Path) -> bool:

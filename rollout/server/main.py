@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import time
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
 
@@ -16,7 +17,7 @@ from bridge.security import token_metadata
 from bridge.sync.source import Source, is_address
 from rollout.server.follower import Follower
 from rollout.server.gate import Gate
-from rollout.server.gpus import select_gpus
+from rollout.server.gpus import present_gpus, select_gpus, visible_gpus
 from rollout.server.service import RolloutService
 from rollout.server.settings import ServeSettings
 from rollout.v1.rollout_pb2 import RegisterRequest
@@ -47,6 +48,8 @@ def serve(model: str, settings: ServeSettings) -> None:
         os.environ.setdefault(name, value)
     # A process forked after gRPC has started can hang.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if present_gpus() and not visible_gpus():  # vLLM asks the driver, which ignores the variable.
+        raise UserError("CUDA_VISIBLE_DEVICES hides every GPU, and vLLM cannot use the CPU of a machine that has one.")
     if settings.devices:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(select_gpus(settings.devices))
     with asyncio.Runner() as runner:
@@ -68,11 +71,13 @@ def _choose_trainer(settings: ServeSettings) -> str | None:
 
 async def _serve(model: ModelFolder, settings: ServeSettings, trainer: str | None) -> None:
     log.info("Starting vLLM on %s.", model.path)
+    began = time.monotonic()
     from rollout.server.engine import Engine
 
     async with AsyncExitStack() as stack:
         engine = await Engine.start(model.path, settings)
         stack.callback(engine.close)
+        log.info("vLLM started in %.0f s.", time.monotonic() - began)
         gate = Gate(settings.drain)
         follower = Follower(engine, gate, model, settings.weights) if settings.weights else None
         services = RolloutService(engine, gate, follower).as_services()

@@ -57,9 +57,13 @@ def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained,
     original = trained[0]
     run = shutil.copytree(original.parent, tmp_path / "project") / "run"
     shutil.rmtree(run / "checkpoints" / "16")
+    settings = run / "config.toml"  # The project has moved.
+    settings.write_text(settings.read_text().replace(str(original.parent), str(run.parent)))
+    (run / "model" / "README.md").write_text("mine")
     assert "Resuming from step 8" in train(run.parent, "--weights.listen", servers("qwen3").source)
     assert_learnt(run)
     assert (run / "checkpoints" / "16").is_dir()
+    assert (run / "model" / "README.md").read_text() == "mine"
     for step in range(9, 17):
         again, first = (
             [s["tokens"] for s in read_lines(each / "rollouts" / f"{step}.jsonl")] for each in (run, original)
@@ -69,9 +73,9 @@ def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained,
 
 def test_a_finished_run_is_not_trained_again(trained, servers):
     run, _ = trained
-    before = (run / "metrics.jsonl").read_text()
+    before = {path: path.stat().st_mtime_ns for path in (run / "metrics.jsonl", *run.glob("model/*"))}
     assert "has reached step 16 already" in train(run.parent, "--weights.listen", servers("qwen3").source)
-    assert (run / "metrics.jsonl").read_text() == before
+    assert {path: path.stat().st_mtime_ns for path in before} == before
 
 
 def test_a_trainer_that_only_publishes_learns_through_a_folder_and_one_endpoint(servers, tmp_path):

@@ -24,7 +24,7 @@ def test_text_becomes_one_user_message_with_one_bos(tiny):
 
 def test_the_template_can_be_turned_off_replaced_or_given_variables(tiny, tmp_path):
     (tmp_path / "mine.jinja").write_text("z {{ messages[0].content }}", encoding="utf-8-sig")
-    assert words(tiny(), "a b", apply_chat_template=False) == "<s> a b"
+    assert {words(tiny(), text, apply_chat_template=False) for text in ("a b", "<s> a b")} == {"<s> a b"}
     assert words(tiny(), "a b", chat_template=str(tmp_path / "mine.jinja")) == "z a b"
     assert words(tiny(), "a", chat_template_kwargs={"suffix": "q"}) == "<s> <user> a <assistant> q"
 

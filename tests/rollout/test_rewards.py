@@ -1,5 +1,7 @@
 import asyncio
 import os.path
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,7 +42,13 @@ def test_a_reward_is_a_float_named_floats_or_none(plugin, source, expected):
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("float('nan')", "gave nan"), ("'1'", "gave '1'"), ("1 / 0", r"ZeroDivisionError.*reward.py, line 1")],
+    [
+        ("float('nan')", "gave nan"),
+        ("next(iter([]))", "StopIteration"),
+        ("__import__('sys').exit(3)", "SystemExit"),
+        ("'1'", "gave '1'"),
+        ("1 / 0", r"ZeroDivisionError.*reward.py, line 1"),
+    ],
 )
 def test_a_broken_reward_is_an_error_and_never_a_zero(plugin, body, message):
     with pytest.raises(UserError, match=message):
@@ -76,3 +84,14 @@ def test_a_wrong_plugin_is_explained(plugin, source, message):
 def test_the_quick_start_rewards_the_first_number(response, reward):
     path = Path(__file__).parents[2] / "examples" / "stock" / "reward.py"
     assert reward_of(f"{path}:first_number", response=response, label="75") == reward
+
+
+def test_a_reward_that_hangs_does_not_keep_the_process_alive():
+    script = (
+        "import asyncio, threading; from rollout.plugins import call\n"
+        "asyncio.run(asyncio.wait_for(call(threading.Event().wait), 0.1))"
+    )
+    assert (
+        "TimeoutError"
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120).stderr
+    )

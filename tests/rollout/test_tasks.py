@@ -39,6 +39,7 @@ def test_a_file_reads_the_same_however_it_was_saved(file, text):
             "line 2: no value in the column 'prompt'. Its columns are 'question', 'label'",
         ),
         ('{"prompt": "a", "label": null}', "line 2: no value in the column 'label'"),
+        ('{"prompt": [{"role": "user", "content": null}], "label": 1}', "line 2: the column 'prompt' must be text"),
         ('{"prompt": 5, "label": 1}', "line 2: the column 'prompt' must be text"),
         ('{"prompt": [{"content": "a"}], "label": 1}', "line 2: the column 'prompt' must be text"),
     ],

@@ -20,14 +20,22 @@ from tests.processes import Command, write_project
         ("serve ./absent", "does not exist"),
         ("serve gelu --weigths 127.0.0.1:1", "Did you mean --weights?"),
         ("convert-checkpoint . out", "holds neither"),
+        ("convert-checkpoint model out/a[1]", "because of the brackets"),
         ("launch", "invalid choice"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2_before_anything_is_written(tiny, tmp_path, arguments, message):
     write_project(tmp_path, tiny())
+    (tmp_path / "model").symlink_to(tiny())
     models.edit_config(shutil.copytree(tiny(), tmp_path / "gelu"), hidden_act="gelu")
     with Command(tmp_path / "log", *arguments.split()) as command:
         [line] = command.finish(status=2).splitlines()
     assert message in line
     assert not (tmp_path / "run").exists()
-    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_sync_folder_that_cannot_be_written_ends_the_run_instead_of_stranding_it(tiny, tmp_path):
+    write_project(tmp_path, tiny())
+    with Command(tmp_path / "log", "train", "config.toml", "--weights.folder", "tasks.jsonl/sync") as command:
+        assert "Cannot write a version" in command.finish(status=2)

@@ -4,6 +4,7 @@ import pytest
 
 from bridge.errors import UserError
 from rollout import Sample
+from tandem.config import RunConfig
 from tandem.progress import print_comparison
 from tandem.run_folder import RunFolder
 
@@ -45,3 +46,22 @@ def test_replies_are_shown_as_text(capsys):
     assert "[/red]" in shown
     assert "\\x1b[2J" in shown
     assert "0.000 before, 1.000 after" in shown
+
+
+def config(**changes):
+    return RunConfig(**{"run_dir": "/run", "model": {"path": "m"}, "data": {"path": "/d"}} | changes)
+
+
+@pytest.mark.parametrize("section", ["model", "data"])
+def test_another_model_or_task_does_not_take_over_a_run(tmp_path, section):
+    run = RunFolder(tmp_path)
+    run.write_config(config())
+    run.check_continuation(config(seed=1, trainer={"steps": 500}), step=10)
+    with pytest.raises(UserError, match=f"{section}.path = .*, not /other"):
+        run.check_continuation(config(**{section: {"path": "/other"}}), step=10)
+
+
+def test_a_run_whose_checkpoints_are_gone_keeps_its_model(tmp_path):
+    (tmp_path / "model").mkdir()
+    with pytest.raises(UserError, match="no checkpoint to resume"):
+        RunFolder(tmp_path).check_continuation(config(), step=0)
