@@ -3,11 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from bridge.errors import UserError, some_of
 
@@ -64,12 +63,18 @@ def read_tasks(path: str | Path, prompt_key: str = "prompt", label_key: str = "l
     return tasks
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
+def _shuffled(offset: int, rows: int, key: str) -> int:
+    """A permutation that needs no table: a Feistel network, applied until it lands on a row."""
+    bits = max(4, (rows.bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(offset, 1 << bits)
+        for turn in range(6):
+            left, right = right, left ^ xxh3_64_intdigest(f"{key} {turn} {right}".encode()) % (1 << bits)
+        if (offset := left << bits | right) < rows:
+            return offset
 
 
 def task_at(tasks: Sequence[Task], position: int, shuffle: bool, seed: int) -> Task:
     """The task at `position` in epoch after epoch. No state is involved, so a resumed run needs only the position."""
     epoch, offset = divmod(position, len(tasks))
-    return tasks[_epoch_order(len(tasks), seed, epoch)[offset] if shuffle else offset]
+    return tasks[_shuffled(offset, len(tasks), f"{seed} {epoch}") if shuffle else offset]
