@@ -66,14 +66,14 @@ def write_companions(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
-def locate(model: str | Path) -> Path:
+def locate(model: str | Path, with_weights: bool = True) -> Path:
     """The folder that `model` names, downloading it first if it is a name on the hub."""
     if Path(model).exists():
         return Path(model)
     import huggingface_hub  # Slow to import, and a folder does not need it.
 
     try:
-        patterns = [*COMPANIONS, INDEX, "model*.safetensors"]
+        patterns = [*COMPANIONS, INDEX, *(["model*.safetensors"] if with_weights else [])]
         return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=patterns))
     except huggingface_hub.errors.HFValidationError:
         raise UserError(f"The model folder {model} does not exist.") from None
@@ -83,8 +83,8 @@ def locate(model: str | Path) -> Path:
 
 
 class ModelFolder:
-    def __init__(self, model: str | Path) -> None:
-        self.path = locate(model)
+    def __init__(self, model: str | Path, with_weights: bool = True) -> None:
+        self.path = locate(model, with_weights)
         if not (self.path / CONFIG).is_file():
             raise UserError(f"{self.path} is not a HuggingFace model folder: it has no {CONFIG}.")
         self.config = read_json(self.path / CONFIG)

@@ -1,7 +1,20 @@
 """Experience: prompts go to the servers, and come back as scored samples."""
 
+from rollout.args import Args
+from rollout.buffers import open_buffer
+from rollout.data.stream import TaskReader
+from rollout.episode import generate, generate_and_rm
+from rollout.groups import rewards_differ
 from rollout.plugins import load_function
 from rollout.sample import Sample
-from rollout.settings import Args
 
-__all__ = ["Args", "Sample", "load_function"]
+__all__ = [
+    "Args",
+    "Sample",
+    "TaskReader",
+    "generate",
+    "generate_and_rm",
+    "load_function",
+    "open_buffer",
+    "rewards_differ",
+]

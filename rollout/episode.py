@@ -1,45 +1,146 @@
 """One episode: generate a response, then score it."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from itertools import groupby
+from typing import Any, TypeVar
 
 from bridge.errors import UserError
-from rollout import plugins
-from rollout.sample import Sample
-from rollout.settings import Args
+from rollout import background, plugins
+from rollout.args import Args
+from rollout.data.prompts import encode_prompt
+from rollout.failures import failed
+from rollout.rewards.scoring import score
+from rollout.sample import Sample, VersionSpan
+from rollout.terms import Terms, current_terms, derive_seed, on_terms
+
+T = TypeVar("T")
+Status = Sample.Status
+FINISHED = (Status.COMPLETED, Status.TRUNCATED)
+# What a sample that a plugin has made takes from the one it was given, unless it has its own.
+INHERITED = ("index", "group_index", "prompt", "label", "metadata", "task_set", "row", "custom_rm_path")
+
+
+def _decode_response(args: Args, sample: Sample) -> None:
+    if args.tokenizer is not None and sample.response_length:
+        sample.response = args.tokenizer.decode(sample.tokens[-sample.response_length :], skip_special_tokens=True)
 
 
 async def generate(args: Args, sample: Sample, sampling_params: Mapping[str, Any]) -> Sample:
-    """Answer the prompt in `sample.tokens` in one turn."""
-    generation = await args.servers.generate(sample.tokens, sampling_params)
+    """Answer the prompt, or go on with the response. `max_new_tokens` bounds the whole of it."""
+    sample.tokens = sample.tokens or encode_prompt(args, sample)
+    room = (sampling_params.get("max_new_tokens") or args.max_new_tokens) - sample.response_length
+    params = {"temperature": args.temperature, **sampling_params, "max_new_tokens": max(room, 0)}
+    generation = await args.servers.generate(sample.tokens, params)
     sample.append(generation.tokens, generation.log_probs)
-    sample.weight_versions = generation.weight_versions
-    sample.response = args.tokenizer.decode(generation.tokens, skip_special_tokens=True)
-    sample.status = Sample.Status.COMPLETED if generation.finish_reason == "stop" else Sample.Status.TRUNCATED
+    _decode_response(args, sample)
+    sample.status = Status.COMPLETED if generation.finish_reason == "stop" else Status.TRUNCATED
     return sample
 
 
-async def score(args: Args, sample: Sample) -> Sample:
-    path = sample.custom_rm_path or args.custom_rm_path
-    if path is None:
-        raise UserError("There is no reward. Set rollout.custom_rm_path.")
+async def generate_and_rm(
+    args: Args, sample: Sample, sampling_params: Mapping[str, Any], evaluation: bool = False
+) -> Sample | list[Sample]:
+    """Play and score one episode. An exception or a time-out gives a sample that is FAILED and has an `error`."""
+    path = sample.generate_function_path or args.custom_generate_function_path
+    function = plugins.load_function(path) if path else generate
+    seed = None if sample.index is None else derive_seed(args.seed, sample.index, evaluation)
+    if seed is not None and sample.response_length:
+        seed = derive_seed(seed, -sample.response_length)
+    group = None if sample.group_index is None else (evaluation, sample.group_index)
+    async with _slot(args):
+        with on_terms(in_episode=True, group=group, seed=seed):
+            return await contained(args, sample, _play(args, function, sample, dict(sampling_params), evaluation))
+
+
+async def contained(args: Args, sample: Sample, work: Awaitable[T]) -> T | Sample:
     try:
-        reward = await plugins.call(plugins.load_function(path), args, sample)
+        return await in_time(args, work)
+    except UserError:  # A mistake in the settings, which every episode would meet.
+        raise
     except Exception as error:
-        failure = plugins.describe_failure(error)
-        raise UserError(f"The reward {path} failed on the response {sample.response[:200]!r}: {failure}") from error
-    if isinstance(reward, Mapping):
-        sample.reward = {str(name): _number(part, path) for name, part in reward.items()}
-    else:
-        sample.reward = None if reward is None else _number(reward, path)
-    return sample
+        return failed(sample, error)
 
 
-def _number(reward: Any, path: str) -> float:
+def _slot(args: Args) -> AbstractAsyncContextManager[Any]:
+    if current_terms().in_episode:  # Waiting for a slot while holding one could last for ever.
+        return nullcontext()
+    # A semaphore belongs to one event loop.
+    for closed in [loop for loop in list(args._slots) if loop.is_closed()]:
+        args._slots.pop(closed, None)
+    return args._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(args.max_concurrent_episodes))
+
+
+async def in_time(args: Args, work: Awaitable[T]) -> T:
+    """The clock stands while a request is queued, so that absent or busy servers fail no episode."""
+    terms, task, left = current_terms(), asyncio.ensure_future(work), args.episode_timeout
     try:
-        if math.isfinite(reward):
-            return float(reward)
-    except (TypeError, ValueError):
-        pass
-    raise UserError(f"The reward {path} gave {reward!r}. It must give a finite number, named numbers, or None.")
+        while left > 0:
+            began = time.monotonic()
+            if (await asyncio.wait([task], timeout=min(args.episode_timeout / 10, 5)))[0]:
+                if task.cancelled():
+                    raise RuntimeError("A plugin raised CancelledError.")
+                return task.result()
+            left -= 0 if terms.queued else time.monotonic() - began
+    finally:
+        task.cancel()
+    raise TimeoutError(f"The episode took over rollout.episode_timeout = {args.episode_timeout} s.")
+
+
+async def _play(
+    args: Args, function: Callable[..., Any], sample: Sample, params: dict[str, Any], evaluation: bool
+) -> Sample | list[Sample]:
+    result: Any = sample
+    if sample.status not in FINISHED:
+        if args.mask_offpolicy_in_partial_rollout and sample.response_length:
+            sample.loss_mask = [0] * sample.response_length
+        sample.status, sample.error, sample.timed_out = Status.PENDING, None, False
+        keywords = plugins.evaluation_keyword(function, evaluation)
+        result = await plugins.call(function, args, sample, params, **keywords)
+    siblings = result if isinstance(result, list) else [result]
+    if not (siblings and all(isinstance(each, Sample) for each in siblings)):
+        raise TypeError(f"A generate function must return a Sample or a list of them, not {result!r:.200}.")
+    for each in siblings:
+        _complete(args, each, sample)
+    if isinstance(result, list):
+        known = [*(each.rollout_id for each in (*siblings, sample)), sample.index, uuid.uuid4().int >> 76]
+        shared = next(each for each in known if each is not None)
+        for each in siblings:
+            each.rollout_id = shared
+    if not args.group_rm and all(each.status in FINISHED for each in siblings):
+        await background.together(score(args, each, evaluation) for each in siblings if each.reward is None)
+    return result
+
+
+def _complete(args: Args, sample: Sample, given: Sample) -> None:
+    """Fill in what a plugin need not bother with."""
+    for name in (name for name in INHERITED if sample is not given):
+        if (own := getattr(sample, name)) is None or (name != "label" and own in ("", {})):
+            setattr(sample, name, getattr(given, name))
+    if sample.status == Status.PENDING:
+        sample.status = Status.COMPLETED
+    if not sample.response:
+        _decode_response(args, sample)
+    _cover_with_versions(sample, current_terms())
+    if args.mask_offpolicy_in_partial_rollout and sample.weight_versions:
+        newest, mask = max(span.version for span in sample.weight_versions), list(sample.response_mask)
+        for span in (span for span in sample.weight_versions if span.version < newest):
+            mask[span.start : span.end] = [0] * len(mask[span.start : span.end])
+        sample.loss_mask = mask
+
+
+def _cover_with_versions(sample: Sample, terms: Terms) -> None:
+    """Trained tokens that did not come through `append` count as those of the oldest version that the episode met."""
+    if not terms.seen:
+        return
+    unknown, oldest = list(sample.response_mask), min(terms.seen, key=lambda version: version.number)
+    for span in sample.weight_versions:
+        unknown[span.start : span.end] = [0] * len(unknown[span.start : span.end])
+    end, spans = 0, list(sample.weight_versions)
+    for is_unknown, run in groupby(unknown):
+        start, end = end, end + len(list(run))
+        spans += [VersionSpan(*oldest, start, end)] if is_unknown else []
+    sample.weight_versions = sorted(spans, key=lambda span: span.start)

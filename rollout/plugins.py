@@ -1,14 +1,16 @@
 """Finds and calls users' functions."""
 
 import asyncio
+import contextvars
 import importlib
 import importlib.util
 import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -69,30 +71,49 @@ def load_function(path: str) -> Callable[..., Any]:
     return function
 
 
-def check_signature(path: str, *parameters: str) -> None:
-    signature = inspect.signature(load_function(path))
+def check_signature(name: str, function: Callable[..., Any], *parameters: str, **keywords: Any) -> None:
+    signature = inspect.signature(function)
     try:
-        signature.bind(*parameters)
+        signature.bind(*parameters, **keywords)
     except TypeError:
-        raise UserError(f"{path} must take ({', '.join(parameters)}), but it takes {signature}.") from None
+        raise UserError(f"{name} must take ({', '.join(parameters)}), but it takes {signature}.") from None
 
 
-async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+def evaluation_keyword(function: Callable[..., Any], evaluation: bool) -> dict[str, bool]:
+    """Only a function that has the parameter is told."""
+    return {"evaluation": evaluation} if "evaluation" in inspect.signature(function).parameters else {}
+
+
+@contextmanager
+def blamed(path: str) -> Iterator[None]:
+    """For a hook that serves a whole step, so that there is no single episode to fail."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path} failed.\n{''.join(traceback.format_exception(error)).rstrip()}") from error
+
+
+async def call(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """A synchronous plugin runs in a thread, so that it does not hold up other episodes."""
     if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
+        try:
+            return await function(*arguments, **keywords)
+        except SystemExit as error:
+            raise RuntimeError(repr(error)) from error
     outcome: Future[Any] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            outcome.set_result(function(*arguments))
+            outcome.set_result(function(*arguments, **keywords))
         except BaseException as error:
             # An event loop cannot carry SystemExit or StopIteration.
             carried = isinstance(error, Exception) and not isinstance(error, StopIteration)
             outcome.set_exception(error if carried else RuntimeError(repr(error)))
 
     # Not an executor's thread, which would be joined at exit: a plugin that hangs would then outlast Ctrl-C.
-    threading.Thread(target=run, name="plugin", daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], name="plugin", daemon=True).start()
     result = await asyncio.wrap_future(outcome)
     return await result if inspect.isawaitable(result) else result

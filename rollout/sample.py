@@ -1,10 +1,13 @@
 """One sequence of tokens, from its prompt to its reward."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,33 @@ class VersionSpan:
     end: int
 
 
+def joined(spans: Sequence[VersionSpan], later: Iterable[VersionSpan], offset: int = 0) -> list[VersionSpan]:
+    """`spans`, then `later` moved on by `offset`. Neighbours of one version become one span."""
+    result = list(spans)
+    for span in later:
+        start = span.start + offset
+        if result and (result[-1].lineage, result[-1].version, result[-1].end) == (span.lineage, span.version, start):
+            start = result.pop().start
+        result.append(VersionSpan(span.lineage, span.version, start, span.end + offset))
+    return result
+
+
+class LogProbs(list[float]):
+    """A server's logprobs. They bring their versions along, so that a plugin need not pass those to `append`."""
+
+    weight_versions: Sequence[VersionSpan] = ()
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def to_json(value: Any) -> str:
+    """One line of ASCII. Arrays become lists, and any other value that JSON lacks becomes its text."""
+    return json.dumps(value, default=_plain)
+
+
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(kw_only=True)
 class Sample:
     class Status(StrEnum):
@@ -35,6 +65,9 @@ class Sample:
     prompt: str | list[dict[str, Any]] = ""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    task_set: str | None = None
+    row: int | None = None
+    """Where in that set the task is, from 0."""
 
     tokens: list[int] = field(default_factory=list)
     """The prompt, then the response."""
@@ -44,14 +77,23 @@ class Sample:
     loss_mask: list[int] | None = None
     """One for each response token, as are the logprobs. None means all ones."""
     rollout_log_probs: list[float] | None = None
+    """Without them, the sample is trained as if the current weights had sampled it."""
     teacher_log_probs: list[float] | None = None
     weight_versions: list[VersionSpan] = field(default_factory=list)
 
     reward: float | dict[str, float] | None = None
     """A number, or named parts that add up to it. None is unscored, which is not zero."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The named parts before they were weighted."""
+    advantage: float | None = None
+    """Replaces the one that the algorithm would compute."""
     remove_sample: bool = False
     """Counts in its group's baseline, but not in the loss."""
+
     status: Status = Status.PENDING
+    error: str | None = None
+    """Why it failed: usually a traceback."""
+    timed_out: bool = False
 
     generate_function_path: str | None = None
     custom_rm_path: str | None = None
@@ -60,25 +102,57 @@ class Sample:
     def total_reward(self) -> float | None:
         return sum(self.reward.values()) if isinstance(self.reward, dict) else self.reward
 
+    @property
+    def response_mask(self) -> list[int]:
+        """From lengths alone: a token's value says nothing, since padding and the end of a turn may be one token."""
+        return [1] * self.response_length if self.loss_mask is None else self.loss_mask
+
     def append(self, tokens: Sequence[int], log_probs: Sequence[float] | None = None) -> None:
         """Extend the response. Tokens without logprobs were not sampled, so they are masked."""
         if log_probs is not None and len(log_probs) != len(tokens):
             raise ValueError(f"Got {len(log_probs)} logprobs for {len(tokens)} tokens.")
-        mask = [1] * self.response_length if self.loss_mask is None else self.loss_mask
+        if isinstance(log_probs, LogProbs):
+            self.weight_versions = joined(self.weight_versions, log_probs.weight_versions, self.response_length)
         earlier = self.rollout_log_probs or [0.0] * self.response_length
-        self.loss_mask = mask + [int(log_probs is not None)] * len(tokens)
+        self.loss_mask = self.response_mask + [int(log_probs is not None)] * len(tokens)
         self.rollout_log_probs = [*earlier, *([0.0] * len(tokens) if log_probs is None else log_probs)]
         self.tokens = [*self.tokens, *tokens]
         self.response_length += len(tokens)
 
-    def to_json(self) -> str:
-        """One line. A value that JSON lacks, which a plugin may have put in `metadata`, is written as its text."""
-        return json.dumps(vars(self) | {"weight_versions": [vars(span) for span in self.weight_versions]}, default=str)
+    def to_dict(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return values | {
+            "weight_versions": [vars(s) if isinstance(s, VersionSpan) else s for s in self.weight_versions]
+        }
 
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        """The reverse of `to_json`, once parsed. Fields left out take their defaults."""
-        sample = cls(**fields)
-        sample.status = cls.Status(sample.status)
-        sample.weight_versions = [VersionSpan(**span) for span in fields.get("weight_versions", ())]
-        return sample
+    def to_json(self) -> str:
+        return to_json(self.to_dict())
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "Sample":
+        """Fields left out take their defaults. Raises `ValueError` for one that is unknown or of the wrong type."""
+        try:
+            return _SCHEMA.validate_python(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, problem['loc'])) or 'a sample'}: {problem['msg']}") from None
+
+
+_SCHEMA = TypeAdapter(Sample)
+
+Group = list[Sample]
+
+
+def episodes(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    """Puts siblings together."""
+    found: dict[Any, list[Sample]] = {}
+    for position, sample in enumerate(samples):
+        key = position if sample.rollout_id is None else (sample.task_set, sample.group_index, sample.rollout_id)
+        found.setdefault(key, []).append(sample)
+    return iter(found.values())
+
+
+def episode_rewards(samples: Iterable[Sample]) -> list[float]:
+    """Of each scored episode: the mean over its scored siblings."""
+    scored = (sample for sample in samples if sample.reward is not None)
+    return [sum(s.total_reward or 0 for s in siblings) / len(siblings) for siblings in episodes(scored)]

@@ -1,12 +1,15 @@
-"""The `[model]`, `[data]`, `[rollout]` and `[eval]` sections, and the `Args` that plugins receive."""
+"""The `[model]`, `[rollout]` and `[buffer]` sections."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from bridge.settings import Address, Anchored, Section, absolute, absolute_if_present
+from rollout.buffers import MEMORY, anchor_buffer
 from rollout.plugins import anchor_plugin
+
+Plugin = Annotated[str | None, Anchored(anchor_plugin)]
 
 
 def check_temperature(temperature: float) -> float:
@@ -35,21 +38,12 @@ class ModelSettings(Section):
     """Further variables for the template, such as enable_thinking."""
 
 
-class DataSettings(Section):
-    path: Annotated[str, Anchored(absolute)]
-    """A JSONL file with one task a line."""
+class RewardSettings(Section):
+    """A further reward. With neither a grader nor a function, it weights the part of its name that another gives."""
 
-    prompt_key: str = "prompt"
-    """The column with the prompt: text, or a list of chat messages."""
-
-    label_key: str = "label"
-    """The column with the truth. Empty for tasks that have none."""
-
-    apply_chat_template: bool = True
-    """Whether a text prompt becomes one user message under the chat template."""
-
-    shuffle: bool = True
-    """Whether each epoch has its own order, which follows from the seed."""
+    rm_type: str | None = None
+    custom_rm_path: Plugin = None
+    weight: float = 1.0
 
 
 class RolloutSettings(Section):
@@ -62,17 +56,56 @@ class RolloutSettings(Section):
     max_new_tokens: PositiveInt = 256
     """The longest response."""
 
+    max_total_tokens: PositiveInt | None = None
+    """The most tokens in a prompt and its response. By default, the servers' context."""
+
     temperature: float = Field(1.0, ge=0.01, le=2)
     """Applied to the logits by both the sampler and the trainer."""
 
-    custom_rm_path: Annotated[str | None, Anchored(anchor_plugin)] = None
+    rm_type: str | None = None
+    """A built-in grader: math, deepscaler, dapo, gpqa, f1, gsm8k or remote."""
+
+    custom_rm_path: Plugin = None
     """The reward function, as file.py:name or package.module.name."""
 
-    max_staleness: int = 0
-    """How many versions old a trained token may be. Only 0, strictly on-policy, is supported."""
+    rewards: dict[str, RewardSettings] = Field(default_factory=dict)
+    """Further rewards by name, each with rm_type or custom_rm_path, and a weight."""
+
+    group_rm: bool = False
+    """Reward functions take a whole group, and give a list."""
+
+    rm_url: str | None = Field(None, pattern=r"^https?://[^/]")
+    """The service of the remote grader."""
+
+    rm_timeout: PositiveFloat = 30.0
+    """Seconds for one comparison of formulas, or one call of the remote grader."""
+
+    overlong_tokens: NonNegativeInt = 0
+    """Over the last so many tokens before max_new_tokens, a penalty grows from zero to overlong_penalty."""
+
+    overlong_penalty: NonNegativeFloat = 1.0
+    """What a response of max_new_tokens loses, given overlong_tokens."""
+
+    max_staleness: NonNegativeInt = 0
+    """How many versions old a trained token may be. Zero is strictly on-policy."""
+
+    partial_rollout: bool = True
+    """Whether an interrupted sample keeps its tokens and continues, or starts again."""
+
+    mask_offpolicy_in_partial_rollout: bool = False
+    """Train only on the tokens after a sample's last interruption or change of weights."""
 
     max_concurrent_episodes: PositiveInt = 512
     """How many episodes may be in flight at once, over all servers."""
+
+    episode_timeout: PositiveFloat = 3600.0
+    """Seconds after which an episode fails. Waiting for a server's first token does not count."""
+
+    max_failed_share: float = Field(0.9, gt=0, le=1)
+    """The run stops when this share of recent episodes has failed."""
+
+    max_oversampling: float = Field(4.0, ge=1)
+    """With a dynamic sampling filter, a step draws at most this many times prompts_per_step."""
 
     servers: list[Address] = Field(default_factory=list)
     """HOST:PORT of servers to use besides those that register themselves."""
@@ -80,36 +113,53 @@ class RolloutSettings(Section):
     publish_only: bool = False
     """Use only `servers`, perhaps one load balancer, and let no server register."""
 
-    @field_validator("max_staleness")
-    @classmethod
-    def _on_policy(cls, staleness: int) -> int:
-        if staleness != 0:
-            raise ValueError("Only 0 is supported")
-        return staleness
+    custom_generate_function_path: Plugin = None
+    """(args, sample, sampling_params) plays an episode, and gives a sample or a list of them."""
+
+    rollout_function_path: Plugin = None
+    """(args, step, data_source, evaluation) gives a step's groups."""
+
+    eval_function_path: Plugin = None
+    """(args, step, data_source, evaluation) gives each set's results."""
+
+    data_source_path: Plugin = None
+    """A class built from args, with get_samples, add_samples, save and load."""
+
+    dynamic_sampling_filter_path: Plugin = None
+    """(args, group) says whether to keep a scored group. rollout.rewards_differ is built in."""
+
+    buffer_filter_path: Plugin = None
+    """(args, step, buffer, n) takes a step's groups from those waiting."""
+
+    rollout_sample_filter_path: Plugin = None
+    """(args, groups) sets remove_sample."""
+
+    custom_reward_post_process_path: Plugin = None
+    """(args, samples) gives raw rewards and advantages."""
+
+    custom_rollout_log_function_path: Plugin = None
+    """(step, args, samples, metrics, seconds) logs a step. True skips the default logging."""
+
+    plugin_options: dict[str, Any] = Field(default_factory=dict)
+    """Anything, for plugins to read."""
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether a task that names no reward could get one. A function that plays episodes may set it."""
+        further = any(each.rm_type or each.custom_rm_path for each in self.rewards.values())
+        players = self.custom_generate_function_path or self.rollout_function_path or self.eval_function_path
+        return bool(self.rm_type or self.custom_rm_path or further or players)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.overlong_tokens > self.max_new_tokens:
+            raise ValueError("overlong_tokens cannot exceed max_new_tokens")
+        return self
 
 
-class EvalSettings(Section):
-    path: Annotated[str | None, Anchored(absolute)] = None
-    """Held-out tasks, with the columns of data.path. They are scored before and after training."""
+class BufferSettings(Section):
+    url: Annotated[str, Anchored(anchor_buffer)] = Field(MEMORY, min_length=1)
+    """Where steps wait for the trainer: memory, a .jsonl or .db file, or an SQLAlchemy URL."""
 
-    every: PositiveInt | None = None
-    """Also evaluate after every so many steps."""
-
-    temperature: Annotated[float, AfterValidator(check_temperature)] = 0.0
-    """Zero is greedy."""
-
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample among the likeliest tokens whose probabilities reach this sum."""
-
-    top_k: int = Field(0, ge=0, lt=2**31)
-    """Sample among this many of the likeliest tokens. Zero is all."""
-
-    max_new_tokens: PositiveInt | None = None
-    """The longest response. By default, that of training."""
-
-
-class Args(RolloutSettings):
-    """What a plugin receives: the `[rollout]` settings, the tokenizer and the pool of servers."""
-
-    tokenizer: Any = None
-    servers: Any = None
+    listen: Address = "127.0.0.1:0"
+    """Where servers register with `tandem explore`."""

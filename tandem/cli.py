@@ -18,12 +18,17 @@ from bridge.errors import UserError, suggestion
 from bridge.settings import RelaySettings, Section
 from rollout.server.settings import ServeSettings
 from tandem.config import RunConfig, load_config, setting_names, validate
-from tandem.progress import show_logs
+from tandem.progress import printable, show_logs
 
 log = logging.getLogger(__name__)
 
 # Libraries read these when they are imported, and child processes inherit them.
-NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+NO_TELEMETRY = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+}
 # transformers would tell a trainer-only host that it lacks torch. gRPC would log what Tandem reports itself.
 QUIET = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "GRPC_VERBOSITY": "NONE"}
 
@@ -38,7 +43,26 @@ def _train(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     _need_trainer()
     from tandem.job import run_job
 
-    run_job(config, start_servers=args.command == "run")
+    run_job(config, start_servers=args.command == "run", replayed=getattr(args, "replay", None))
+
+
+def _explore(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from tandem.exploring import explore
+
+    explore(load_config(args.CONFIG, flags))
+
+
+def _evaluate(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from tandem.evaluating import evaluate
+
+    evaluate(load_config(args.CONFIG, flags), args.MODEL, args.output)
+
+
+def _check(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # In case a plugin uses JAX.
+    from tandem.checking import check
+
+    check(load_config(args.CONFIG, flags), args.response)
 
 
 def _serve(args: argparse.Namespace, flags: dict[str, Any]) -> None:
@@ -110,13 +134,21 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=handler, source=None, settings=[])
         return added
 
-    for name, summary in (
-        ("run", "Start servers and trainer on this machine, train, export, and stop everything."),
-        ("train", "Run the trainer alone. Servers join when they like."),
-    ):
-        training = command(name, _train, summary)
-        training.add_argument("CONFIG", type=Path, help="A TOML file. Any setting in it can also be given as a flag.")
-        _add_settings(training, RunConfig)
+    def configured(name: str, handler: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+        added = command(name, handler, summary)
+        added.add_argument("CONFIG", type=Path, help="A TOML file. Any setting in it can also be given as a flag.")
+        _add_settings(added, RunConfig)
+        return added
+
+    configured("run", _train, "Start servers and trainer on this machine, train, export, and stop everything.")
+    train = configured("train", _train, "Run the trainer alone. Servers join when they like.")
+    train.add_argument("--replay", type=Path, metavar="DIR", help="Train on DIR/STEP.jsonl, with no server.")
+    configured("explore", _explore, "Generate and score, into files or into a buffer for `tandem train`.")
+    evaluate = configured("eval", _evaluate, "Score the model, or checkpoints, on the held-out sets.")
+    evaluate.add_argument("MODEL", nargs="*", help="Checkpoints, run folders or models. By default, model.path.")
+    evaluate.add_argument("--output", type=Path, metavar="DIR", help="A new folder for the scores and samples.")
+    check = configured("check", _check, "Validate settings, data and plugins, and print the plan.")
+    check.add_argument("--response", metavar="TEXT", help="A reply to try the reward on. By default, the label.")
 
     serve = command("serve", _serve, "Run one vLLM server that follows a trainer's weights.")
     serve.add_argument("MODEL", help="A HuggingFace folder or hub name. It answers until there is a version.")
@@ -153,6 +185,9 @@ def _with_hyphens(argument: str) -> str:
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The command's own arguments, and its settings as a nested dictionary."""
     args, unknown = _parser().parse_known_args([_with_hyphens(argument) for argument in argv])
+    if args.command == "eval":  # argparse leaves over the models that follow a flag.
+        args.MODEL += [word for word in unknown if not word.startswith("-")]
+        unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         flag = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
         known = [_with_hyphens(f"--{name}") for name in args.settings]
@@ -173,7 +208,7 @@ def main() -> None:
         args, flags = parse(sys.argv[1:])
         args.handler(args, flags)
     except (UserError, OSError) as error:
-        print(f"tandem: {error}", file=sys.stderr)
+        print("tandem:", printable(error, keep="\n\t"), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("tandem: interrupted.", file=sys.stderr)

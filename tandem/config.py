@@ -3,14 +3,15 @@
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from bridge.errors import UserError, suggestion
 from bridge.settings import Anchored, Section, WeightSettings, absolute
+from rollout.data.settings import DataSettings, EvalSettings
 from rollout.server.settings import ServerSettings
-from rollout.settings import DataSettings, EvalSettings, ModelSettings, RolloutSettings
+from rollout.settings import BufferSettings, ModelSettings, RolloutSettings
 from trainer_jax.settings import AlgorithmSettings, TrainerSettings
 
 S = TypeVar("S", bound=Section)
@@ -27,8 +28,9 @@ class RunConfig(Section):
     """Allow listening beyond loopback without a token in TANDEM_TOKEN."""
 
     model: ModelSettings
-    data: DataSettings
+    data: DataSettings = Field(default_factory=DataSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    buffer: BufferSettings = Field(default_factory=BufferSettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     trainer: TrainerSettings = Field(default_factory=TrainerSettings)
@@ -38,6 +40,14 @@ class RunConfig(Section):
 
 def _subsections(section: type[Section]) -> dict[str, type[Section]]:
     kinds = {name: field.annotation for name, field in section.model_fields.items()}
+    return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
+
+
+def _tables(section: type[Section]) -> dict[str, type[Section]]:
+    """The settings that hold sections under names of the user's."""
+    kinds = {
+        name: get_args(f.annotation)[-1] for name, f in section.model_fields.items() if get_origin(f.annotation) is dict
+    }
     return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
 
 
@@ -54,6 +64,9 @@ def _anchor(section: type[Section], values: Mapping[str, Any], base: Path) -> di
     for name, subsection in _subsections(section).items():
         if isinstance(values.get(name, {}), Mapping):
             anchored[name] = _anchor(subsection, values.get(name, {}), base)
+    for name, kind in _tables(section).items():
+        if isinstance(table := values.get(name), Mapping):
+            anchored[name] = {k: _anchor(kind, v, base) if isinstance(v, Mapping) else v for k, v in table.items()}
     for name, field in section.model_fields.items():
         for marker in field.metadata:
             if isinstance(marker, Anchored) and isinstance(values.get(name), str) and values[name]:
@@ -75,14 +88,18 @@ def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
 def _explain(problem: Any, section: type[Section]) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
+        *parents, key = problem["loc"]
+        if len(parents) == 3 and (kind := _tables(_subsections(section)[parents[0]]).get(parents[1])):
+            return f"{name} is not a setting.{suggestion(key, kind.model_fields)}"
         known = list(setting_names(section))
-        misplaced = [other for other in known if other.rpartition(".")[2] == problem["loc"][-1]]
+        misplaced = [other for other in known if other.rpartition(".")[2] == key]
         return f"{name} is not a setting." + (
             f" Did you mean {' or '.join(misplaced)}?" if misplaced else suggestion(name, known)
         )
     if problem["type"] == "missing":
         return f"{name} is required."
-    return f"{name} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+    value = "" if isinstance(problem["input"], Mapping) else f" = {problem['input']!r}"
+    return f"{name}{value}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
 
 
 def validate(section: type[S], values: Mapping[str, Any]) -> S:
@@ -102,8 +119,6 @@ def load_config(path: Path, flags: Mapping[str, Any]) -> RunConfig:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
     values = _overlay(_anchor(RunConfig, written, path.absolute().parent), _anchor(RunConfig, flags, Path.cwd()))
     config = validate(RunConfig, values)
-    if not config.rollout.custom_rm_path:
-        raise UserError("rollout.custom_rm_path is required: it names the reward function, as file.py:name.")
     if config.rollout.publish_only and not config.rollout.servers:
         raise UserError("rollout.publish_only needs an endpoint in rollout.servers.")
     return config

@@ -3,26 +3,41 @@
 import logging
 import os
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
 
 from bridge import WeightClient
-from bridge.architecture import read_architecture
-from bridge.huggingface import CHAT_TEMPLATE, ModelFolder, read_companions
+from bridge.errors import UserError
 from bridge.network import Server, check_exposure, dialable
+from rollout.buffers import MEMORY
+from rollout.evaluation import Evaluator
+from rollout.exchange import Bookmark
 from rollout.experience import Experience
-from rollout.plugins import check_signature
-from rollout.prompts import PromptEncoder
+from rollout.replay import Replay
 from rollout.server.gpus import visible_gpus
-from rollout.tasks import read_tasks
 from tandem.config import RunConfig
+from tandem.inputs import Inputs
 from tandem.launcher import Launcher, check_server_python
 from tandem.placement import Placement, place
 from tandem.progress import Progress, print_comparison
+from tandem.recorder import Recorder
 from tandem.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def run_job(config: RunConfig, start_servers: bool) -> None:
+@dataclass
+class Plan:
+    inputs: Inputs
+    placement: Placement
+    steps: int
+    replay: Replay | None
+    evaluator: Evaluator | None
+    explores: bool
+
+
+def _plan(config: RunConfig, start_servers: bool, replayed: Path | None) -> Plan:
+    """Find every mistake that can be found before the weights load."""
     placement = Placement({}, [])
     if start_servers and not config.rollout.publish_only:
         placement = place(config.server, visible_gpus(), os.environ)
@@ -30,10 +45,24 @@ def run_job(config: RunConfig, start_servers: bool) -> None:
     # Before anything imports JAX, a plugin included.
     os.environ.update(placement.trainer_environment)
     check_exposure(config.weights.listen, config.insecure)
-    model, experience, files = _read_inputs(config)
+    inputs = Inputs(config)
+    inputs.model.checked_table()
+    explores = not replayed and (start_servers or config.buffer.url == MEMORY)
+    if explores or config.rollout.custom_rollout_log_function_path:
+        inputs.read(tasks=explores)
+    if replayed and replayed.resolve() in (Path(config.run_dir, kind).resolve() for kind in ("rollouts", "evals")):
+        raise UserError(f"The run would overwrite {replayed}, which it is to replay. Give it another --run-dir.")
+    replay = Replay(replayed, inputs.limits, config.trainer.steps) if replayed else None
+    evaluator = inputs.evaluator if explores else None
+    if not explores and config.eval.all_sets(config.data):
+        log.info("This trainer has no servers, so it does not evaluate. `tandem eval` scores its checkpoints.")
+    return Plan(inputs, placement, replay.steps if replay else inputs.steps, replay, evaluator, explores)
 
-    run, progress = RunFolder(config.run_dir), Progress(config.trainer.steps)
-    with closing(experience), run.claimed(), progress.shown():
+
+def run_job(config: RunConfig, start_servers: bool, replayed: Path | None = None) -> None:
+    plan = _plan(config, start_servers, replayed)
+    run, progress = RunFolder(config.run_dir), Progress(plan.steps)
+    with run.claimed(), progress.shown():
         progress.waiting("the model to load")
         from bridge.convert.checkpoint import Checkpoint, check_path, saved_steps
         from bridge.convert.folders import export_model
@@ -41,12 +70,12 @@ def run_job(config: RunConfig, start_servers: bool) -> None:
         start = progress.step = max(saved_steps(run.checkpoints), default=0)
         check_path(run.path)
         run.check_continuation(config, start)
-        if start < config.trainer.steps:
+        if start < plan.steps:
             run.record_export(None)  # After a rollback, the same step will have other weights.
-            _train(config, placement, model, files, experience, run, progress, start)
+            _train(config, plan, run, progress, start)
         else:
             log.info("%s has reached step %d already. Raise trainer.steps to continue it.", run.path, start)
-        last = max(start, config.trainer.steps)
+        last = max(start, plan.steps)
         if run.exported_step != last:
             progress.waiting("the export")
             export_model(Checkpoint(run.checkpoints / str(last)), run.model)
@@ -56,55 +85,38 @@ def run_job(config: RunConfig, start_servers: bool) -> None:
     log.info("The trained model is in %s.", run.model)
 
 
-def _read_inputs(config: RunConfig) -> tuple[ModelFolder, Experience, dict[str, bytes]]:
-    """Find every mistake that can be found before the weights load, the quickest first."""
-    data, held_out = config.data, config.eval.path
-    tasks = read_tasks(data.path, data.prompt_key, data.label_key)
-    eval_tasks = read_tasks(held_out, data.prompt_key, data.label_key) if held_out else []
-    check_signature(config.rollout.custom_rm_path or "", "args", "sample")
-    if config.rollout.n_samples_per_prompt == 1:
-        log.warning("With rollout.n_samples_per_prompt = 1 every advantage is zero, and nothing is learnt.")
-    model = ModelFolder(config.model.path)
-    context_length = config.server.max_model_len or read_architecture(model.config).max_position_embeddings
-    model.checked_table()
-    encoder = PromptEncoder(model.path, config.model, data.apply_chat_template)
-    encoder.check([*tasks, *eval_tasks], data.prompt_key, context_length)
-    files = read_companions(model.path)
-    if encoder.custom_template:
-        files[CHAT_TEMPLATE] = encoder.custom_template.encode()
-    experience = Experience(tasks, eval_tasks, config.rollout, config.eval, encoder, data.shuffle, config.seed)
-    return model, experience, files
-
-
-def _train(
-    config: RunConfig,
-    placement: Placement,
-    model: ModelFolder,
-    files: dict[str, bytes],
-    experience: Experience,
-    run: RunFolder,
-    progress: Progress,
-    start: int,
-) -> None:
+def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, start: int) -> None:
     from bridge.convert.checkpoint import Checkpoint
     from tandem.loop import Loop
     from tandem.publishing import Publisher
     from trainer_jax.precision import Precision
     from trainer_jax.trainer import Trainer
 
+    inputs, model = plan.inputs, plan.inputs.model
     with ExitStack() as stack:
-        publisher = stack.enter_context(closing(Publisher(config.weights, model.config, files)))
-        registry = {} if config.rollout.publish_only else experience.pool.as_services()
-        services = {**publisher.service.as_services(), **registry}
+        publisher = stack.enter_context(closing(Publisher(config.weights, model.config, inputs.files)))
+        services = dict(publisher.service.as_services())
+        if plan.explores and not config.rollout.publish_only:
+            services |= inputs.args.servers.as_services()
         server = stack.enter_context(Server(config.weights.listen, services, config.insecure))
         log.info("Publishing weights at %s.", server.address)
-        if placement.servers:  # They dial as this does, and a certificate without this address would strand them.
+        if plan.placement.servers:  # They dial as this does, and a certificate without this address would strand them.
             with WeightClient(dialable(server.address)) as client:
                 client.get_version()
         saved = Checkpoint(run.checkpoints / str(start)) if start else None
         if saved:
             log.info("Resuming from step %d.", start)
-            experience.tasks_taken = saved.info.tasks_taken
+        bookmark = Bookmark.model_validate(saved.info.experience if saved else {})
+        # Its servers stop after the exploring does, which would otherwise report them as failing.
+        launcher = stack.enter_context(closing(Launcher(run.logs)))
+        experience: Experience | Replay
+        if plan.replay:
+            experience = plan.replay.resumed(bookmark)
+        else:
+            explorer_at = inputs.explorer_at if plan.explores else None
+            url, staleness = config.buffer.url, config.rollout.max_staleness
+            experience = Experience(url, inputs.model_digest, staleness, bookmark, plan.steps, explorer_at)
+            stack.callback(experience.close)
         precision = Precision.for_backend(config.weights.dtype)
         trainer = Trainer(model, config.trainer, config.algorithm, config.rollout.temperature, precision, saved)
         log.info(
@@ -114,13 +126,13 @@ def _train(
         run.write_config(config)
 
         # Only now: vLLM measures a GPU's free memory as it starts, so JAX must have taken its share.
-        launcher = stack.enter_context(closing(Launcher(run.logs)))
-        launcher.start(model.path, config.server, placement, server.address, config.weights.folder)
+        weights = config.weights.folder or dialable(server.address)
+        launcher.start(model.path, config.server, plan.placement, server.address, weights)
 
         def on_wait(what: str) -> None:
             publisher.check()
             launcher.check()
             progress.waiting(what)
 
-        experience.on_wait = on_wait
-        Loop(config, trainer, experience, publisher, run, progress, files).train(start)
+        record = Recorder(inputs, run, progress)
+        Loop(inputs, trainer, experience, plan.evaluator, publisher, record, on_wait).train(start, plan.steps)

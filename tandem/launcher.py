@@ -44,11 +44,11 @@ class Launcher:
         self._servers: list[tuple[subprocess.Popen[bytes], Path]] = []
 
     def start(
-        self, model: Path, settings: ServerSettings, placement: Placement, trainer: str, folder: str | None
+        self, model: Path, settings: ServerSettings, placement: Placement, trainer: str, weights: str | None
     ) -> None:
         for number, place in enumerate(placement.servers):
             flags = {
-                "weights": folder or dialable(trainer),
+                "weights": weights,
                 "trainer": dialable(trainer),
                 "drain": settings.drain,
                 "tensor-parallel-size": settings.tensor_parallel_size,

@@ -1,65 +1,70 @@
-"""The algorithm: sample from version N - 1, take step N, publish version N."""
+"""The algorithm: take the batch of step N, train on it, publish version N. The explorer fills batches meanwhile."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from bridge.versions import Version
-from rollout.experience import Experience
-from tandem.config import RunConfig
-from tandem.metrics import mean_reward, sample_metrics
-from tandem.progress import Progress
+from rollout.evaluation import Evaluator
+from rollout.experience import Experience, OnWait
+from rollout.replay import Replay
+from rollout.validation import staleness
+from tandem.inputs import Inputs
+from tandem.metrics import sample_metrics
 from tandem.publishing import Publisher
-from tandem.run_folder import RunFolder
+from tandem.recorder import Recorder
 from trainer_jax.trainer import Trainer
 
 
 @dataclass
 class Loop:
-    config: RunConfig
+    inputs: Inputs
     trainer: Trainer
-    experience: Experience
+    experience: Experience | Replay
+    evaluator: Evaluator | None
     publisher: Publisher
-    run: RunFolder
-    progress: Progress
-    model_files: Mapping[str, bytes]
+    record: Recorder
+    on_wait: OnWait
 
-    def train(self, start: int) -> None:
-        settings, service = self.config.trainer, self.publisher.service
-        version = self.publisher.publish(self.trainer, start)
-        if start == 0 and self.experience.eval_tasks:
-            self.record({"step": 0} | self.evaluate(version))
+    def train(self, start: int, last: int) -> None:
+        config, run, service = self.inputs.config, self.record.run, self.publisher.service
+        version = self.publish(start)
+        if start == 0 and self.evaluator:
+            self.record.step({"step": 0} | self.evaluate(version), [])
         ended, sent = time.monotonic(), 0
-        for step in range(start + 1, settings.steps + 1):
-            samples = self.experience.next_step(version)
-            # Servers pull between a publish and the next samples, so this is the one moment with none under way.
-            sync_bytes, sent = service.bytes_sent - sent, service.bytes_sent
-            self.run.write_samples("rollouts", step, samples)
+        for step in range(start + 1, last + 1):
+            batch = self.experience.take(step, self.on_wait)
+            samples, sync_bytes, sent = batch.samples, service.bytes_sent - sent, service.bytes_sent
+            run.write_samples("rollouts", step, samples)
+            metrics = {"step": step, **sample_metrics(samples), "staleness": staleness(samples, step), **batch.metrics}
 
-            self.progress.waiting("the training step")
-            metrics = {"step": step, **sample_metrics(samples, version.number), **self.trainer.step(samples)}
+            self.on_wait("the training step")
+            metrics |= self.trainer.step(samples)
             trained = time.monotonic()
-            version = self.publisher.publish(self.trainer, step)
+            version = self.publish(step)
             metrics["publish_seconds"] = time.monotonic() - trained
 
-            last = step == settings.steps
-            if self.experience.eval_tasks and (last or step % (self.config.eval.every or settings.steps) == 0):
+            if step == last or step % (config.eval.every or last) == 0:
                 metrics |= self.evaluate(version)
             now = time.monotonic()
             # Recorded before the save: a resumed run drops the lines after its checkpoint, but cannot add any.
-            self.record(metrics | {"step_seconds": now - ended, "sync_bytes": sync_bytes})
+            self.record.step(metrics | {"step_seconds": now - ended, "sync_bytes": sync_bytes}, samples)
             ended = now
-            if last or step % settings.save_every == 0:
-                self.progress.waiting("the checkpoint")
-                self.trainer.save(self.run.checkpoints / str(step), self.model_files, step, self.experience.tasks_taken)
+            if step == last or step % config.trainer.save_every == 0:
+                self.record.progress.waiting("the checkpoint")
+                bookmark = self.experience.bookmark.model_dump(mode="json")
+                self.trainer.save(run.checkpoints / str(step), self.inputs.files, step, bookmark)
         self.publisher.settle()
 
-    def evaluate(self, version: Version) -> dict[str, Any]:
-        samples = self.experience.evaluate(version)
-        self.run.write_samples("evals", version.number, samples)
-        return {"eval_reward": mean_reward(samples)}
+    def publish(self, step: int) -> Version:
+        version = self.publisher.publish(self.trainer, step)
+        self.experience.publish(version)
+        return version
 
-    def record(self, metrics: Mapping[str, Any]) -> None:
-        self.run.append_metrics(metrics)
-        self.progress.finished(metrics)
+    def evaluate(self, version: Version) -> dict[str, Any]:
+        """Nothing newer is published meanwhile, so every server stays on this version."""
+        if not self.evaluator:
+            return {}
+        evaluation = self.evaluator.run(version, version.number, self.on_wait)
+        self.record.run.write_samples("evals", version.number, evaluation.samples)
+        return evaluation.metrics

@@ -1,22 +1,33 @@
 """The figures that come from a step's samples."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from rollout.sample import Sample
+from rollout.sample import Sample, episode_rewards
 
 
-def mean_reward(samples: Sequence[Sample]) -> float | None:
-    rewards = [sample.total_reward for sample in samples if sample.total_reward is not None]
-    return fmean(rewards) if rewards else None
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
 
 
-def sample_metrics(samples: Sequence[Sample], version: int) -> dict[str, float | None]:
-    """`version` is that of the weights which are trained on these samples."""
+def mean_reward(samples: Iterable[Sample]) -> float | None:
+    return _mean(episode_rewards(samples))
+
+
+def sample_metrics(samples: Sequence[Sample]) -> dict[str, float | None]:
+    parts, sets = defaultdict(list), defaultdict(list)
+    for sample in samples:
+        sets[sample.task_set].append(sample)
+        if isinstance(sample.reward, dict):
+            for name, part in (sample.scores or sample.reward).items():
+                parts[name].append(part)
     return {
         "reward": mean_reward(samples),
-        "staleness": max((version - span.version for s in samples for span in s.weight_versions), default=0),
-        "response_length": fmean(sample.response_length for sample in samples),
-        "truncated": fmean(sample.status == Sample.Status.TRUNCATED for sample in samples),
-        "unscored": fmean(sample.reward is None for sample in samples),
+        **{f"reward/{name}": fmean(values) for name, values in parts.items()},
+        **{f"set/{name}/reward": mean_reward(own) for name, own in sets.items() if name not in (None, "train")},
+        "response_length": _mean(sample.response_length for sample in samples),
+        "truncated": _mean(sample.status == Sample.Status.TRUNCATED for sample in samples),
+        "unscored": _mean(sample.reward is None for sample in samples),
     }

@@ -35,6 +35,11 @@ def _server_gpus(settings: ServerSettings, gpus: Sequence[str]) -> list[str]:
     return list(gpus[-needed:])
 
 
+def _servers_on(gpus: Sequence[str], size: int, utilization: float | None) -> list[ServerPlace]:
+    groups = (",".join(gpus[first : first + size]) for first in range(0, len(gpus), size))
+    return [ServerPlace({"CUDA_VISIBLE_DEVICES": group}, utilization) for group in groups]
+
+
 def place(settings: ServerSettings, gpus: Sequence[str], environment: Mapping[str, str]) -> Placement:
     """Servers take the last GPUs and the trainer the rest. If none are left, the two share them all."""
     utilization = settings.gpu_memory_utilization
@@ -55,6 +60,14 @@ def place(settings: ServerSettings, gpus: Sequence[str], environment: Mapping[st
                     f"The two have {SHARED_TOTAL} between them."
                 )
             trainer["XLA_CLIENT_MEM_FRACTION"] = f"{SHARED_TOTAL - utilization:.2f}"
+    return Placement(trainer, _servers_on(serving, settings.tensor_parallel_size, utilization))
+
+
+def place_alone(settings: ServerSettings, gpus: Sequence[str]) -> Placement:
+    """With no trainer beside them, servers take every GPU."""
+    if settings.count == 0 or not (gpus or settings.devices):
+        return place(settings, gpus, {})
     size = settings.tensor_parallel_size
-    groups = (",".join(serving[first : first + size]) for first in range(0, len(serving), size))
-    return Placement(trainer, [ServerPlace({"CUDA_VISIBLE_DEVICES": group}, utilization) for group in groups])
+    count = settings.count or (None if settings.devices else max(1, len(gpus) // size))
+    serving = _server_gpus(settings.model_copy(update={"count": count}), gpus)
+    return Placement({}, _servers_on(serving, size, settings.gpu_memory_utilization))

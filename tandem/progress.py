@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 from rich.console import Console
@@ -27,7 +28,7 @@ SHOWN_REPLIES = 4
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        console.print(record.getMessage(), style="yellow" if warning else None, soft_wrap=True)
+        console.print(printable(record.getMessage(), keep="\n\t"), style="yellow" if warning else None, soft_wrap=True)
 
 
 def show_logs() -> None:
@@ -42,7 +43,7 @@ def _number(value: float | None, form: str = ".3f") -> str:
 
 
 class Progress:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         self.step = 0
         self._steps = steps
         self._reward: float | None = None
@@ -58,6 +59,8 @@ class Progress:
             yield
 
     def _summary(self) -> str:
+        if self._steps is None:
+            return ""
         parts = [f"step {self.step}/{self._steps}"]
         if self._durations:
             # The median ignores the steps that included compiling, or waiting for a server to start.
@@ -70,7 +73,7 @@ class Progress:
         self._printed_at = time.monotonic()
 
     def waiting(self, what: str) -> None:
-        line = f"{self._summary()}  waiting for {what}"
+        line = f"{self._summary()}  waiting for {what}".lstrip()
         self._spinner.update(text=Text(line))
         # With no terminal, a line says what start-up is at, and later what a long silence is about.
         stage = what.partition(" (")[0]
@@ -84,24 +87,45 @@ class Progress:
         if self.step:
             self._reward = metrics["reward"]
             self._durations.append(metrics["step_seconds"])
-            details = [f"gap {metrics['logprob_gap']:.1e}", f"{metrics['step_seconds']:.1f} s"]
+            details = [f"gap {metrics['logprob_gap']:.1e}"] if "logprob_gap" in metrics else []
+            details += [f"{metrics[kind]} {kind}" for kind in ("errors", "timeouts") if metrics.get(kind)]
+            details.append(f"{metrics['step_seconds']:.1f} s")
         if "eval_reward" in metrics:
             details.append(f"held-out {_number(metrics['eval_reward'])}")
         self._print("  ".join([self._summary(), *details]))
 
 
-def _excerpt(value: Any) -> str:
+def printable(value: Any, keep: str = "") -> str:
     """Escapes what a terminal would act on."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(value))
+
+
+def show(text: str) -> None:
+    console.print(text, soft_wrap=True)
+
+
+def print_scores(results: Sequence[tuple[str, Mapping[str, Mapping[str, Any]]]]) -> None:
+    for model, sets in results:
+        show(model)
+        for name, figures in sets.items():
+            shown = (f"{key} {value if isinstance(value, int) else _number(value)}" for key, value in figures.items())
+            show("  ".join([f"  {name}:", *shown]))
+
+
+def _excerpt(value: Any) -> str:
+    text = printable(value)
     return text if len(text) <= 160 else f"{text[:157]}..."
 
 
 def print_comparison(before: Sequence[Sample], after: Sequence[Sample]) -> None:
     table = Table("Prompt", "Label", "Before", "After")
     earlier = {repr(sample.prompt): sample.response for sample in before}
-    for sample in after[:SHOWN_REPLIES]:
-        prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
+    for sample in islice({repr(sample.prompt): sample for sample in after}.values(), SHOWN_REPLIES):
+        prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1].get("content")
         table.add_row(*map(_excerpt, (prompt, sample.label, earlier.get(repr(sample.prompt), ""), sample.response)))
     console.print(table)
-    scores = f"{_number(mean_reward(before))} before, {_number(mean_reward(after))} after"
-    console.print(f"Held-out reward on {len(after)} tasks: {scores}.", soft_wrap=True)
+    for name in dict.fromkeys(sample.task_set for sample in after):
+        first, last = ([sample for sample in samples if sample.task_set == name] for samples in (before, after))
+        scores = f"{_number(mean_reward(first))} before, {_number(mean_reward(last))} after"
+        tasks = len({-n - 1 if sample.group_index is None else sample.group_index for n, sample in enumerate(last)})
+        show(f"Held-out reward on {tasks} tasks{'' if name == 'test' else f' of {name}'}: {scores}.")

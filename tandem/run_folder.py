@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import shutil
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,9 @@ from filelock import FileLock, Timeout
 
 from bridge.errors import UserError
 from bridge.huggingface import read_json
-from rollout.sample import Sample
+from rollout.explorer import Position
+from rollout.replay import read_samples
+from rollout.sample import Sample, to_json
 from tandem.config import RunConfig
 
 log = logging.getLogger(__name__)
@@ -84,12 +87,12 @@ class RunFolder:
             raise UserError(f"{self._config} is not valid TOML in UTF-8: {error}") from None
         now = _flat(_without_none(config.model_dump()))
         changed = [name for name in earlier if now.get(name) != earlier[name]]
-        for name in (name for name in ("model.path", "data.path") if name in changed):
+        for name in (name for name in changed if re.fullmatch(r"(model|data|data\.sets\..*)\.path", name)):
             raise UserError(
-                f"{self.path} is a run with {name} = {earlier[name]}, not {now[name]}. Use a new run_dir. "
+                f"{self.path} is a run with {name} = {earlier[name]}, not {now.get(name)}. Use a new run_dir. "
                 f"To continue that run all the same, change {name} in {self._config}."
             )
-        if changed := [name for name in changed if name not in ("run_dir", "trainer.steps")]:
+        if changed := [name for name in changed if name not in ("run_dir", "trainer.steps", "trainer.epochs")]:
             log.warning("These settings differ from the run so far: %s.", ", ".join(changed))
 
     @property
@@ -99,6 +102,14 @@ class RunFolder:
 
     def record_export(self, step: int | None) -> None:
         _replace(self._marker, json.dumps(read_json(self._marker) | {"exported_step": step}) + "\n")
+
+    @property
+    def explored(self) -> Position:
+        """How far `tandem explore` has filled this folder."""
+        return Position.model_validate(read_json(self._marker).get("explored", {}))
+
+    def record_explored(self, position: Position) -> None:
+        _replace(self._marker, json.dumps(read_json(self._marker) | {"explored": position.model_dump()}) + "\n")
 
     def write_config(self, config: RunConfig) -> None:
         _replace(self._config, tomli_w.dumps(_without_none(config.model_dump())))
@@ -120,7 +131,7 @@ class RunFolder:
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
         with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+            file.write(to_json(finite) + "\n")
 
     def write_samples(self, kind: str, step: int, samples: Sequence[Sample]) -> None:
         _replace(self.path / kind / f"{step}.jsonl", "".join(f"{sample.to_json()}\n" for sample in samples))
@@ -128,5 +139,4 @@ class RunFolder:
     def read_samples(self, kind: str, step: int) -> list[Sample]:
         """Empty if that step has none."""
         file = self.path / kind / f"{step}.jsonl"
-        lines = file.read_bytes().splitlines() if file.exists() else []
-        return [Sample.from_dict(json.loads(line)) for line in lines]
+        return read_samples(file) if file.exists() else []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from trainer_jax.credit import Credited, response_mask
+from trainer_jax.credit import Credited
 
 T = TypeVar("T")
 
@@ -23,13 +23,14 @@ class Microbatch(NamedTuple):
     segments: Any  # Tells a row's prompts apart, from 1. Padding is 0.
     branches: Any  # Tells a prompt's responses apart, from 1. The prompt itself is 0.
     targets: Any
+    sampled: Any  # 1 for a trained token that has a logprob from the sampler. Any other is taken as on-policy.
     sampler_log_probs: Any
     advantages: Any
     weights: Any  # The token's share of the step's loss, and 0 for one that is not trained.
 
     @classmethod
     def empty(cls, rows: int, width: int) -> "Microbatch":
-        return cls(*np.zeros((5, rows, width), np.int32), *np.zeros((3, rows, width), np.float32))
+        return cls(*np.zeros((6, rows, width), np.int32), *np.zeros((3, rows, width), np.float32))
 
 
 class _Segment(NamedTuple):
@@ -85,8 +86,10 @@ def _write_row(batch: Microbatch, row: int, segments: Iterable[_Segment]) -> Non
             batch.tokens[at], batch.targets[at] = sample.tokens[stem:-1], sample.tokens[stem + 1 :]
             batch.positions[at], batch.branches[at] = stem + np.arange(sample.response_length), branch
             # What a masked token's logprob holds is arbitrary, and must not reach the loss.
-            mask = np.array(response_mask(sample), bool)
-            batch.sampler_log_probs[at] = np.where(mask, np.array(sample.rollout_log_probs, float), 0)
+            mask = np.array(sample.response_mask, bool)
+            if sample.rollout_log_probs is not None:
+                batch.sampled[at] = mask
+                batch.sampler_log_probs[at] = np.where(mask, np.array(sample.rollout_log_probs, float), 0)
             batch.advantages[at], batch.weights[at] = mask * advantage, mask * token_weight
 
 

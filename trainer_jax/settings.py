@@ -31,8 +31,11 @@ class MeshSettings(Section):
 
 
 class TrainerSettings(Section):
-    steps: PositiveInt = 100
+    steps: PositiveInt | None = None
     """The step at which the run ends. Raise it to continue a finished run."""
+
+    epochs: PositiveInt = 1
+    """Without `steps`, the run has as many as it takes to go through the tasks so many times."""
 
     learning_rate: NonNegativeFloat = 1e-6
     """AdamW's, constant."""

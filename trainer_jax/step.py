@@ -21,6 +21,7 @@ class Totals(NamedTuple):
     gradient: Params
     loss: Float[Array, ""]
     gap: Float[Array, ""]  # Of the absolute differences from the sampler's logprobs.
+    compared: Float[Array, ""]  # How many tokens came with those.
 
 
 def accumulate(
@@ -31,15 +32,18 @@ def accumulate(
     totals: Totals,
     batch: Microbatch,
 ) -> Totals:
+    known = batch.sampled != 0
+
     def loss_of(params: Params) -> tuple[Array, Array]:
         model = decoder(params)
         hidden = model(batch.tokens, batch.positions, batch.segments, batch.branches)
         log_probs = jnp.where(batch.weights > 0, model.log_probs(hidden, batch.targets, temperature), 0)
-        losses = algorithm.token_loss(log_probs, batch.sampler_log_probs, batch.advantages)
-        return (losses * batch.weights).sum(), jnp.abs(log_probs - batch.sampler_log_probs).sum()
+        sampler_log_probs = jnp.where(known, batch.sampler_log_probs, jax.lax.stop_gradient(log_probs))
+        losses = algorithm.token_loss(log_probs, sampler_log_probs, batch.advantages)
+        return (losses * batch.weights).sum(), jnp.abs(log_probs - sampler_log_probs).sum()
 
     (loss, gap), gradient = jax.value_and_grad(loss_of, has_aux=True)(params)
-    return jax.tree.map(jnp.add, totals, Totals(gradient, loss, gap))
+    return jax.tree.map(jnp.add, totals, Totals(gradient, loss, gap, known.sum(dtype=jnp.float32)))
 
 
 def make_optimizer(settings: TrainerSettings, table: list[Parameter]) -> optax.GradientTransformation:

@@ -78,7 +78,7 @@ class Trainer:
             adam = {"count": jax.ShapeDtypeStruct((), jnp.int32, sharding=whole), "mu": params, "nu": params}
             self.optimizer_state = optax.tree.set(state, **resume_from.restore("optimizer", adam))
 
-        totals = step.Totals(params, *[jax.ShapeDtypeStruct((), jnp.float32, sharding=whole)] * 2)  # type: ignore[arg-type]
+        totals = step.Totals(params, *[jax.ShapeDtypeStruct((), jnp.float32, sharding=whole)] * 3)  # type: ignore[arg-type]
         totals_layout = jax.tree.map(lambda leaf: leaf.sharding, totals)
         self._zero_totals = jax.jit(lambda: jax.tree.map(jnp.zeros_like, totals), out_shardings=totals_layout)
         self._accumulate = jax.jit(
@@ -115,7 +115,7 @@ class Trainer:
         else:
             reason = "its loss or gradient is not finite" if tokens else "it has no scored tokens"
             log.warning("A step left the weights as they were: %s.", reason)
-        gap = float(totals.gap) / tokens if tokens else math.nan
+        gap = float(totals.gap) / compared if (compared := float(totals.compared)) else math.nan
         return {"loss": loss, "grad_norm": norm, "logprob_gap": gap, "trained_tokens": tokens, "skipped": not applied}
 
     def published_weights(self) -> dict[str, np.ndarray]:
@@ -126,6 +126,6 @@ class Trainer:
             weights |= {name: cast[index] for name, index in row.tensors.items()}
         return weights
 
-    def save(self, path: Path, files: Mapping[str, bytes], step: int, tasks_taken: int) -> None:
-        info = checkpoint.Info(step=step, tasks_taken=tasks_taken, dtypes=self._dtypes)
+    def save(self, path: Path, files: Mapping[str, bytes], step: int, experience: dict[str, Any]) -> None:
+        info = checkpoint.Info(step=step, experience=experience, dtypes=self._dtypes)
         checkpoint.save(path, info, files, {"params": self.params, "optimizer": _adam_fields(self.optimizer_state)})

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 class Info(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int = 0
-    tasks_taken: int = 0  # The position in the stream of prompts.
+    experience: dict[str, Any] = {}  # The position in the stream of prompts, and those that are unfinished.
     dtypes: dict[str, str]  # The source model's tensors, each with its dtype.
 
 

@@ -1,5 +1,6 @@
 """Converts between a checkpoint and a HuggingFace folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from bridge.convert import checkpoint, lazy
 from bridge.errors import UserError, some_of
 from bridge.export import MAX_SHARD_SIZE, appearing_whole, keep_other_files, write_model
 from bridge.huggingface import CONFIG, ModelFolder, read_companions
-from bridge.names import EMBEDDING, HEAD, check_tensors, parameter_table
+from bridge.names import EMBEDDING, HEAD, Shape, check_tensors, parameter_table
 
 
 def convert(
@@ -56,9 +57,10 @@ def import_model(folder: ModelFolder, target: Path, dtype: str | None = None) ->
         checkpoint.save(path, info, files, {"params": params}, type_handler_registry=lazy.WRITING)
 
 
-def export_model(
-    source: checkpoint.Checkpoint, target: Path, dtype: str | None = None, shard_size: str = MAX_SHARD_SIZE
-) -> None:
+def model_tensors(
+    source: checkpoint.Checkpoint, dtype: str | None = None
+) -> tuple[dict[str, tuple[np.dtype, Shape]], Callable[[str], np.ndarray]]:
+    """Under HuggingFace's names: each tensor's dtype and shape, and a function that reads one."""
     table = parameter_table(read_architecture(source.config))
     params = source.restore("params", type_handler_registry=lazy.OPENING)
     shapes = {name: tuple(store.shape) for name, store in params.items()}
@@ -74,6 +76,13 @@ def export_model(
         except ValueError as error:
             raise UserError(f"Cannot read {name} from {source.path}: {str(error).split(' [')[0]}") from error
 
+    return layout, read
+
+
+def export_model(
+    source: checkpoint.Checkpoint, target: Path, dtype: str | None = None, shard_size: str = MAX_SHARD_SIZE
+) -> None:
+    layout, read = model_tensors(source, dtype)
     with appearing_whole(target) as path:
         write_model(path, layout, read, source.config, source.files, shard_size)
         keep_other_files(target, path)

@@ -1,14 +1,14 @@
-"""Reads tasks from a JSONL file, and orders them into an endless stream."""
+"""A task, and how a row of any format becomes one."""
 
 import json
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-from xxhash import xxh3_64_intdigest
+from typing import Any, NamedTuple
 
 from bridge.errors import UserError, some_of
+
+# The order in which these keys of messages and tool schemas are usually written.
+USUAL_ORDER = ("role", "type", "id", "function", "name", "description", "parameters", "properties", "required")
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,29 @@ class Task:
     origin: str  # File and line, for error messages.
 
 
+class Columns(NamedTuple):
+    prompt: str = "prompt"
+    label: str = "label"  # Empty for none.
+    tools: str = "tools"
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each dictionary the keys of all those in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _in_usual_order(value: Any) -> Any:
+    """Templates print dictionaries, and Parquet keeps one order of keys for a whole column."""
+    if isinstance(value, dict):
+        keys = [*(key for key in USUAL_ORDER if key in value), *sorted(value.keys() - set(USUAL_ORDER))]
+        return {key: _in_usual_order(value[key]) for key in keys}
+    return [_in_usual_order(item) for item in value] if isinstance(value, list) else value
+
+
 def _is_message(turn: Any) -> bool:
-    return isinstance(turn, dict) and "role" in turn and (turn.get("content") is not None or "tool_calls" in turn)
+    return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
 
 
 def _is_prompt(prompt: Any) -> bool:
@@ -30,51 +51,38 @@ def _is_prompt(prompt: Any) -> bool:
     return isinstance(prompt, str) and bool(prompt.strip())
 
 
-def _parse(line: str, row: int, origin: str, prompt_key: str, label_key: str) -> Task:
+def _required(row: dict[str, Any], key: str, setting: str, origin: str) -> Any:
+    """A key with dots may reach into a nested column."""
+    value: Any = row
+    for part in [key] if key in row else key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        found = some_of(map(repr, row), 10) or "none"
+        raise UserError(f"{origin}: no value in the column {key!r}. Its columns are {found}. Check {setting}.")
+    return value
+
+
+def _tools(value: Any, column: str, origin: str) -> list[dict[str, Any]]:
     try:
-        columns = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{origin}, column {error.colno}: {error.msg}. Each line must be one JSON object.") from None
-    if not isinstance(columns, dict):
-        raise UserError(f"{origin}: each line must be one JSON object, not a {type(columns).__name__}.")
-    for key, setting in ((prompt_key, "data.prompt_key"), (label_key, 'data.label_key ("" for no label)')):
-        if columns.get(key) is None and (key or setting == "data.prompt_key"):
-            found = some_of((repr(name) for name, value in columns.items() if value is not None), 10) or "none"
-            raise UserError(f"{origin}: no value in the column {key!r}. Its columns are {found}. Check {setting}.")
-    if not _is_prompt(columns[prompt_key]):
-        raise UserError(f"{origin}: the column {prompt_key!r} must be text, or messages with a role and content.")
-    metadata = {key: value for key, value in columns.items() if key not in (prompt_key, label_key)}
-    return Task(row, columns[prompt_key], columns.get(label_key), metadata, origin)
+        tools = _without_nulls(json.loads(value)) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        tools = None
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise UserError(f"{origin}: the column {column!r} must be a list of tool schemas. Check tools_key.")
+    return _in_usual_order(tools)
 
 
-def read_tasks(path: str | Path, prompt_key: str = "prompt", label_key: str = "label") -> list[Task]:
-    tasks: list[Task] = []
-    try:
-        with Path(path).open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    tasks.append(_parse(line, len(tasks), f"{path}, line {number}", prompt_key, label_key))
-    except OSError as error:
-        raise UserError(f"Cannot read the tasks in {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as JSONL in UTF-8.") from None
-    if not tasks:
-        raise UserError(f"{path} holds no tasks.")
-    return tasks
-
-
-def _shuffled(offset: int, rows: int, key: str) -> int:
-    """A permutation that needs no table: a Feistel network, applied until it lands on a row."""
-    bits = max(4, (rows.bit_length() + 1) // 2)
-    while True:
-        left, right = divmod(offset, 1 << bits)
-        for turn in range(6):
-            left, right = right, left ^ xxh3_64_intdigest(f"{key} {turn} {right}".encode()) % (1 << bits)
-        if (offset := left << bits | right) < rows:
-            return offset
-
-
-def task_at(tasks: Sequence[Task], position: int, shuffle: bool, seed: int) -> Task:
-    """The task at `position` in epoch after epoch. No state is involved, so a resumed run needs only the position."""
-    epoch, offset = divmod(position, len(tasks))
-    return tasks[_shuffled(offset, len(tasks), f"{seed} {epoch}") if shuffle else offset]
+def parse_task(row: Any, number: int, origin: str, columns: Columns) -> Task:
+    if not isinstance(row, dict):
+        raise UserError(f"{origin}: each row must be one JSON object, not a {type(row).__name__}.")
+    row = _without_nulls(row)
+    prompt = _required(row, columns.prompt, "prompt_key", origin)
+    label = _required(row, columns.label, 'label_key ("" for no label)', origin) if columns.label else None
+    if not _is_prompt(prompt):
+        raise UserError(f"{origin}: the column {columns.prompt!r} must be text, or messages with a role and content.")
+    metadata = {key: value for key, value in row.items() if key not in columns}
+    if isinstance(metadata.get("metadata"), dict):  # Where slime's data sets keep theirs.
+        metadata = metadata.pop("metadata") | metadata
+    if tools := row.get(columns.tools):
+        metadata["tools"] = _tools(tools, columns.tools, origin)
+    return Task(number, _in_usual_order(prompt), label, metadata, origin)

@@ -4,6 +4,9 @@ import asyncio
 import dataclasses
 import os
 import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,8 @@ from rollout.v1 import rollout_pb2 as wire
 CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2 * 2**30, "block_size": 32}
 ACCELERATOR_ARGUMENTS = {"dtype": "bfloat16"}
 FINISH_REASONS = {"stop": wire.FINISH_REASON_STOP, "length": wire.FINISH_REASON_LENGTH}
+# A reply carries the first token, and then this many: the most that a crash can lose.
+TOKENS_PER_REPLY = 8
 
 
 def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dict[str, Any]:
@@ -61,8 +66,11 @@ def sampling_params(asked: wire.SamplingParams, room: int) -> SamplingParams:
         stop_token_ids=list(asked.stop_token_ids),
         ignore_eos=asked.ignore_eos,
         logprobs=0,
-        detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
+        stop=list(asked.stop),
+        detokenize=bool(asked.stop),
+        skip_special_tokens=False,
+        output_kind=RequestOutputKind.DELTA,
+        stream_interval=TOKENS_PER_REPLY,
     )
 
 
@@ -73,6 +81,25 @@ def _tag(version: Version) -> str:
 def _untag(tag: str) -> weights_pb2.Version:
     lineage, _, number = tag.rpartition(":")
     return weights_pb2.Version(lineage=lineage, number=int(number))
+
+
+# Each version's tag, and the first token of a response that it sampled.
+Starts = list[tuple[str, int]]
+
+
+def _reply(part: Any, first: int, starts: Starts) -> wire.GenerateResponse:
+    last = first + len(part.token_ids)
+    bounds = [min(max(start, first), last) for _, start in starts]
+    return wire.GenerateResponse(
+        tokens=part.token_ids,
+        log_probs=[step[token].logprob for step, token in zip(part.logprobs or (), part.token_ids, strict=True)],
+        finish_reason=part.finish_reason and FINISH_REASONS.get(part.finish_reason, wire.FINISH_REASON_ABORT),
+        weight_versions=[
+            wire.VersionSpan(version=_untag(tag), start=start, end=end)
+            for (tag, _), (start, end) in zip(starts, pairwise([*bounds, last]), strict=True)
+            if start < end
+        ],
+    )
 
 
 class Engine:
@@ -94,28 +121,35 @@ class Engine:
         await engine.rename(NO_VERSION)
         return engine
 
-    async def generate(self, tokens: list[int], asked: wire.SamplingParams) -> wire.GenerateResponse:
+    async def generate(
+        self, tokens: list[int], asked: wire.SamplingParams
+    ) -> AsyncGenerator[wire.GenerateResponse, None]:
         """Raises `UserError` for a request that cannot be answered."""
         context = self._llm.model_config.max_model_len
         if not 0 < len(tokens) < context:
             raise UserError(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
+        # The salt keeps a request away from the cache blocks of earlier weights.
+        prompt, name = tokens_input(tokens, cache_salt=str(self._loads)), uuid.uuid4().hex
+        starts: Starts = []
+        sent = 0
         try:
             params = sampling_params(asked, context - len(tokens))
-            # The salt keeps a request away from the cache blocks of earlier weights.
-            prompt = tokens_input(tokens, cache_salt=str(self._loads))
-            [output] = [out async for out in self._llm.generate(prompt, params, uuid.uuid4().hex)]
+            async with aclosing(self._llm.generate(prompt, params, name)) as outputs:
+                async for output in outputs:
+                    [part] = output.outputs
+                    if output.finished:
+                        starts = [(span.version, span.start) for span in part.weight_versions or ()]
+                    starts = starts or self._version_starts(name)
+                    yield _reply(part, sent, starts)
+                    sent += len(part.token_ids)
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
-        [done] = output.outputs
-        return wire.GenerateResponse(
-            tokens=done.token_ids,
-            log_probs=[step[token].logprob for step, token in zip(done.logprobs, done.token_ids, strict=True)],
-            finish_reason=FINISH_REASONS.get(done.finish_reason, wire.FINISH_REASON_ABORT),
-            weight_versions=[
-                wire.VersionSpan(version=_untag(span.version), start=span.start, end=span.end)
-                for span in done.weight_versions or ()
-            ],
-        )
+
+    def _version_starts(self, name: str) -> Starts:
+        """vLLM reports versions only with a request's last output. This is the growing list that it takes them from."""
+        processor = self._llm.output_processor
+        [internal] = processor.external_req_ids[name]
+        return processor.request_states[internal].weight_version_starts
 
     async def rename(self, version: Version) -> None:
         """Give the weights already loaded a new version."""

@@ -1,6 +1,6 @@
 """The rollout service in front of an engine."""
 
-from collections.abc import AsyncIterator
+from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,16 +28,21 @@ class RolloutService(RolloutServiceServicer):
     def as_services(self) -> Services:
         return {"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, self)}
 
-    async def Generate(
+    async def Generate(  # type: ignore[override]
         self, request: wire.GenerateRequest, context: grpc.aio.ServicerContext
-    ) -> AsyncIterator[wire.GenerateResponse]:
+    ) -> None:
         kind = request.WhichOneof("demand")
         demand = from_wire(getattr(request, kind)) if kind else None
         if demand and demand.number >= 0 and self._follower is None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "It is frozen: it was started without --weights.")
         try:
-            async with self._gate.request(demand, kind == "exact_version", VERSION_WAIT_SECONDS):
-                reply = await self._engine.generate(list(request.tokens), request.sampling)
+            async with (
+                self._gate.request(demand, kind == "exact_version", VERSION_WAIT_SECONDS),
+                aclosing(self._engine.generate(list(request.tokens), request.sampling)) as replies,
+            ):
+                async for reply in replies:
+                    # Not `yield`, so that a cancelled call unwinds here and releases the gate at once.
+                    await context.write(reply)
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except WrongVersion as error:
@@ -45,7 +50,6 @@ class RolloutService(RolloutServiceServicer):
         except TimeoutError:
             reason = self._problem() or "It may still be loading, or follow another source."
             await context.abort(grpc.StatusCode.UNAVAILABLE, f"It does not hold the version demanded yet. {reason}")
-        yield reply
 
     def _problem(self) -> str:
         return self._follower.problem if self._follower else ""

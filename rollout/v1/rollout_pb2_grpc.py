@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class RolloutServiceStub:
-    """Samples from one model. Token ids go in and come out; text never crosses the wire.
+    """Samples from one model. Token ids go in and come out.
     """
 
     def __init__(self, channel):
@@ -43,11 +43,12 @@ class RolloutServiceStub:
 
 
 class RolloutServiceServicer:
-    """Samples from one model. Token ids go in and come out; text never crosses the wire.
+    """Samples from one model. Token ids go in and come out.
     """
 
     def Generate(self, request, context):
-        """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
+        """Continues a prompt, and streams the tokens as they come. Concatenating the repeated fields of the replies gives
+        the result. Cancelling the call stops the generation.
         INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
         passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
         """
@@ -72,7 +73,7 @@ def add_RolloutServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RolloutService:
-    """Samples from one model. Token ids go in and come out; text never crosses the wire.
+    """Samples from one model. Token ids go in and come out.
     """
 
     @staticmethod

@@ -27,31 +27,33 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RolloutServiceStub:
-    """Samples from one model. Token ids go in and come out; text never crosses the wire."""
+    """Samples from one model. Token ids go in and come out."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RolloutServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]
-    """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
+    """Continues a prompt, and streams the tokens as they come. Concatenating the repeated fields of the replies gives
+    the result. Cancelling the call stops the generation.
     INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
     passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
     """
 
 @_typing.type_check_only
 class RolloutServiceAsyncStub(RolloutServiceStub):
-    """Samples from one model. Token ids go in and come out; text never crosses the wire."""
+    """Samples from one model. Token ids go in and come out."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
+    """Continues a prompt, and streams the tokens as they come. Concatenating the repeated fields of the replies gives
+    the result. Cancelling the call stops the generation.
     INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
     passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
     """
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Samples from one model. Token ids go in and come out; text never crosses the wire."""
+    """Samples from one model. Token ids go in and come out."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -59,7 +61,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rollout_pb2.GenerateResponse], _abc.AsyncIterator[_rollout_pb2.GenerateResponse]]:
-        """Continues a prompt. Concatenating the repeated fields of the replies gives the result.
+        """Continues a prompt, and streams the tokens as they come. Concatenating the repeated fields of the replies gives
+        the result. Cancelling the call stops the generation.
         INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
         passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
         """

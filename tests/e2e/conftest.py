@@ -3,6 +3,7 @@
 import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import grpc
@@ -32,6 +33,21 @@ SERVERS = {
 }
 
 
+def whole(replies):
+    """A stream's replies as one, with one span for each version."""
+    joined, spans = wire.GenerateResponse(), []
+    for reply in replies:
+        assert [span.start for span in reply.weight_versions][:1] == [len(joined.tokens)][: len(reply.tokens)]
+        joined.MergeFrom(reply)
+        assert joined.weight_versions[-1].end == len(joined.tokens)
+    for _, run in groupby(joined.weight_versions, lambda span: span.version):
+        run = list(run)
+        spans.append(wire.VersionSpan(version=run[0].version, start=run[0].start, end=run[-1].end))
+    joined.ClearField("weight_versions")
+    joined.weight_versions.extend(spans)
+    return joined
+
+
 @dataclass
 class Served:
     model: Path
@@ -51,8 +67,7 @@ class Served:
         return RolloutServiceStub(self.channel).Generate(request, metadata=metadata, timeout=300)
 
     def generate(self, prompt, minimum=None, **sampling):
-        [reply] = self.start(prompt, minimum, **sampling)
-        return reply
+        return whole(self.start(prompt, minimum, **sampling))
 
     def assert_samples_from(self, reference, minimum=None, prompt=range(3, 40), temperature=1.0):
         reply = self.generate(prompt, minimum, temperature=temperature, seed=0)

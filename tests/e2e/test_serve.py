@@ -2,7 +2,7 @@ import grpc
 import pytest
 
 from tests import models, rpcs
-from tests.e2e.conftest import SERVERS, TOKEN
+from tests.e2e.conftest import SERVERS, TOKEN, whole
 from tests.models import weights_of
 
 
@@ -45,13 +45,25 @@ def test_each_stop_token_of_the_model_ends_a_reply_and_is_part_of_it(llama):
         llama.start([3 + seed], seed=seed, temperature=2, ignore_eos=False, max_new_tokens=40) for seed in range(32)
     ]
     endings = set()
-    for reply in map(next, calls):
+    for reply in map(whole, calls):
         stopped = reply.tokens[-1] in (models.EOS, models.END)
         assert not {models.EOS, models.END} & set(reply.tokens[:-1])
         assert len(reply.log_probs) == len(reply.tokens)
         assert (reply.finish_reason, stopped or len(reply.tokens) == 40) == (1 if stopped else 2, True)
         endings.add(reply.tokens[-1] if stopped else "length")
     assert endings == {models.EOS, models.END, "length"}
+
+
+def test_a_reply_streams(llama):
+    first, *later = llama.start([3], max_new_tokens=200)
+    assert (len(first.tokens) < 200, first.finish_reason, later[-1].finish_reason) == (True, 0, 2)
+
+
+def test_a_stop_text_ends_the_reply_with_the_token_that_completes_it(llama):
+    free = list(llama.generate([3], seed=1, max_new_tokens=60).tokens)
+    letter = next(token for token in free[10:] if 32 <= token < 42 and token not in free[:10])
+    reply = llama.generate([3], seed=1, max_new_tokens=60, stop=[models.WORDS[letter]])
+    assert (reply.tokens, reply.finish_reason) == (free[: free.index(letter) + 1], 1)
 
 
 def test_a_reply_ends_with_the_context(llama):

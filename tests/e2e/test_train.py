@@ -71,6 +71,24 @@ def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained,
         assert again == first
 
 
+def test_replaying_the_rollouts_gives_the_gradient_norms_and_the_model_of_the_run(trained, tmp_path):
+    run, _ = trained
+    shutil.copy(run.parent / "config.toml", tmp_path)  # Without its tasks and its reward.
+    train(tmp_path, "--replay", run / "rollouts")
+    again = [line["grad_norm"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")]
+    assert again == [line["grad_norm"] for line in read_lines(run / "metrics.jsonl")[1:]]
+    assert (tmp_path / "run/model/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
+
+
+def test_eval_gives_each_checkpoint_the_score_that_training_saw(trained, servers, tmp_path):
+    (run, _), served = trained, servers("qwen3")
+    flags = ["--server.count", 0, "--weights.listen", served.source, "--output", "scores"]
+    with Command(tmp_path / "log", "eval", run.parent / "config.toml", served.model, *flags, run) as command:
+        assert "pass@1" in command.finish()
+    seen = [line["eval_reward"] for line in read_lines(run / "metrics.jsonl") if "eval_reward" in line]
+    assert [line["eval_reward"] for line in read_lines(tmp_path / "scores" / "metrics.jsonl")] == seen
+
+
 def test_a_finished_run_is_not_trained_again(trained, servers):
     run, _ = trained
     before = {path: path.stat().st_mtime_ns for path in (run / "metrics.jsonl", *run.glob("model/*"))}

@@ -12,6 +12,7 @@ import torch
 from bridge.huggingface import ModelFolder
 from bridge.versions import Version
 from tests import models
+from tests.e2e.conftest import whole
 from tests.link import Link
 from tests.models import weights_of
 from tests.states import nudged, size_of, state
@@ -66,7 +67,7 @@ def test_a_request_waits_for_its_minimum_version(served, publish):
     call = served.start([1], Version(version.lineage, 1))
     time.sleep(1)
     publish(weights_of(served.model, 6))
-    assert [span.version.number for span in next(call).weight_versions] == [1]
+    assert [span.version.number for span in whole(call).weight_versions] == [1]
 
 
 @pytest.mark.parametrize("served", ["llama", "qwen3", "draining"], indirect=True)
@@ -117,7 +118,7 @@ def test_requests_in_flight_continue_on_the_new_weights_with_their_cache(served,
     calls = start_long_requests(served)
     # While they still hold the old blocks of this very prompt.
     served.assert_samples_from(new, publish(weights[1]), PROMPT)
-    for reply in map(next, calls):
+    for reply in map(whole, calls):
         swapped_at = reply.weight_versions[0].end
         assert spans_of(reply) == [(0, 0, swapped_at), (1, swapped_at, 400)]
         np.testing.assert_allclose(
@@ -134,12 +135,21 @@ def test_a_swap_waits_for_requests_that_drain_or_demand_their_version(served, pu
     served.generate([1], first)
     calls = start_long_requests(served, exact=first if exact else None)
     served.assert_samples_from(new, publish(weights[1]), PROMPT)
-    for reply in map(next, calls):
+    for reply in map(whole, calls):
         assert spans_of(reply) == [(0, 0, 400)]
         expected = models.response_log_probs(old, [*PROMPT, *reply.tokens], 400).detach()
         np.testing.assert_allclose(reply.log_probs, expected, atol=2e-4)
     with pytest.raises(grpc.RpcError, match="It holds version 1"):
         served.generate([1], exact=first)
+
+
+def test_a_cancelled_request_no_longer_holds_back_a_swap(servers):
+    served = servers("qwen3")
+    with served.publishing() as publish:
+        call = served.start(PROMPT, exact=publish(weights_of(served.model, 19)), max_new_tokens=400)
+        next(call)
+        call.cancel()
+        assert spans_of(served.generate([1], publish(weights_of(served.model, 20)))) == [(1, 0, 8)]
 
 
 def test_after_a_cut_stream_a_server_serves_the_old_version_whole_and_takes_the_next(servers):

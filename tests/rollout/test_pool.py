@@ -13,9 +13,11 @@ from bridge.versions import Version, to_wire
 from rollout.pool import ServerPool
 from rollout.server.gate import Gate
 from rollout.server.service import RolloutService
+from rollout.terms import on_terms
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, RolloutServiceStub, add_RolloutServiceServicer_to_server
 from tests.link import Link
+from tests.simulated import simulated_servers
 
 CURRENT = Version("this", 5)
 
@@ -38,11 +40,8 @@ class Scripted(RolloutServiceServicer):
 def generate(*servicers, requests=1, exact=False, balanced=False):
     async def ask(addresses):
         pool = ServerPool(addresses, balanced)
-        pool.version, pool.exact = CURRENT, exact
-        try:
+        with on_terms(version=CURRENT, exact=exact):
             return await asyncio.wait_for(asyncio.gather(*(pool.generate([1], {}) for _ in range(requests))), 60)
-        finally:
-            await pool.close()
 
     with ExitStack() as stack:
         services = ({"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, s)} for s in servicers)
@@ -79,7 +78,7 @@ def test_a_reply_from_an_old_or_abandoned_version_is_asked_for_again():
 
 
 def test_a_request_that_no_server_could_answer_is_an_error():
-    with pytest.raises(UserError, match="scripted failure"):
+    with pytest.raises(ValueError, match="scripted failure"):
         generate(Scripted(1, grpc.StatusCode.INVALID_ARGUMENT))
 
 
@@ -97,3 +96,37 @@ def test_a_newer_version_is_accepted_unless_the_demand_is_exact(exact, accepted)
 def test_behind_a_load_balancer_every_server_gets_work():
     generations = generate(*(Scripted(token, CURRENT) for token in range(4)), requests=64, balanced=True)
     assert sorted(generation.tokens[0] for generation in generations) == sorted([0, 1, 2, 3] * 16)
+
+
+@pytest.mark.parametrize(("partial", "asked"), [(True, [(1, 6), (3, 4), (4, 3)]), (False, [(1, 6)] * 3)])
+def test_a_response_that_is_cut_goes_on_from_its_tokens_or_starts_again(partial, asked):
+    with simulated_servers(length=lambda _: 99) as [server]:
+        server.cut_after = [2, 1]
+        pool = ServerPool([server.address], partial=partial)
+        generation = asyncio.run(pool.generate([1], {"max_new_tokens": 6, "seed": 5}))
+    assert [(len(request.tokens), request.sampling.max_new_tokens) for request in server.requests] == asked
+    assert all(request.tokens == [1, *generation.tokens][: len(request.tokens)] for request in server.requests)
+    assert len({request.sampling.seed for request in server.requests}) == (3 if partial else 1)
+    assert (len(generation.tokens), len(generation.log_probs), generation.finish_reason) == (6, 6, "length")
+    assert [(span.start, span.end) for span in generation.weight_versions] == [(0, 6)]
+
+
+@pytest.mark.parametrize(("prompt", "tokens"), [(7, 3), (10, 0), (50, 0)])
+def test_prompt_and_response_stay_within_the_limit(prompt, tokens):
+    with simulated_servers(length=lambda _: 99) as [server]:
+        generation = asyncio.run(ServerPool([server.address], limit=10).generate([1] * prompt, {"max_new_tokens": 6}))
+    assert (len(generation.tokens), generation.finish_reason) == (tokens, "length")
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [({"top_p": 0.8}, "bias"), ({"top_k": 5}, "bias"), ({"temperature": 1}, "bias"), ({"max_tokens": 1}, "max_new_")],
+)
+def test_sampling_that_the_trainer_would_not_follow_is_refused(params, message):
+    with on_terms(temperature=0.7), pytest.raises(ValueError, match=message):
+        asyncio.run(ServerPool(["127.0.0.1:1"]).generate([1], params))
+
+
+def test_a_pool_that_no_server_can_join_does_not_wait_for_one():
+    with pytest.raises(UserError, match="no server"):
+        asyncio.run(ServerPool().generate([1], {}))

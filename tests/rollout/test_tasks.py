@@ -1,73 +1,174 @@
+import gzip
 import json
 
+import datasets
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from bridge.errors import UserError
-from rollout.tasks import read_tasks, task_at
+from rollout import TaskReader
+from rollout.data import task_set
+from rollout.data.settings import SetSettings
+from rollout.data.stream import task_at
+from rollout.data.task_set import TaskSet
 
 ROWS = [
-    {"prompt": "Grüße\u2028aus Köln", "label": "007", "topic": "x"},
-    {"prompt": [{"role": "user", "content": "b"}], "label": 0},
+    {"prompt": 'Grüße\u2028aus "Köln",\nbitte', "label": "007", "topic": "x"},
+    {"prompt": "NA", "label": "1e3", "topic": "2024-01-02"},
 ]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+CSV = 'prompt,label,topic\n"Grüße\u2028aus ""Köln"",\nbitte",007,x\nNA,1e3,2024-01-02\n'
 
 
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "tasks.jsonl"
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["\n".join(LINES), "\r\n".join(LINES) + "\r\n", "\ufeff" + "\n".join(LINES), "\n" + " \n\n".join(LINES) + "\n\n"],
-)
-def test_a_file_reads_the_same_however_it_was_saved(file, text):
-    file.write_bytes(text.encode())
-    assert [(t.row, t.prompt, t.label, t.metadata) for t in read_tasks(file)] == [
-        (0, ROWS[0]["prompt"], "007", {"topic": "x"}),
-        (1, ROWS[1]["prompt"], 0, {}),
+def read(path, **settings):
+    return [
+        {"prompt": t.prompt, "label": t.label, **t.metadata} for t in TaskSet(SetSettings(path=str(path), **settings))
     ]
 
 
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, list):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), path)
+    else:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("name", "content"),
     [
-        ('{"prompt": "a", "label": ', "line 2, column"),
-        ("[1]", "line 2: each line must be one JSON object"),
-        (
-            '{"question": "a", "label": 1}',
-            "line 2: no value in the column 'prompt'. Its columns are 'question', 'label'",
-        ),
-        ('{"prompt": "a", "label": null}', "line 2: no value in the column 'label'"),
-        ('{"prompt": [{"role": "user", "content": null}], "label": 1}', "line 2: the column 'prompt' must be text"),
-        ('{"prompt": 5, "label": 1}', "line 2: the column 'prompt' must be text"),
-        ('{"prompt": [{"content": "a"}], "label": 1}', "line 2: the column 'prompt' must be text"),
+        ("a.jsonl", "\n".join(LINES)),
+        ("a.JSONL", "\ufeff" + "\r\n".join(LINES) + "\r\n"),
+        ("a.jsonl", "\n" + " \n\n\ufeff".join(LINES) + "\n\n"),
+        ("a.jsonl.gz", gzip.compress("\n".join(LINES).encode())),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.json", "\n".join(LINES)),
+        ("a.csv", CSV),
+        ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",,\r\n\r\n"),
+        ("a.csv", "sep=;\nMy tasks;;\n\n" + CSV.replace(",", ";").replace(";\nbitte", ",\nbitte")),
+        ("a.tsv", CSV.replace(",", "\t").replace("\t\nbitte", ",\nbitte")),
+        ("a.csv", CSV.replace("\nNA", "\nprompt,label,topic\nNA").replace("prompt,", "prompt, ", 1)),
+        ("a [1].parquet", ROWS),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.startswith("a") else "",
+)
+def test_a_file_gives_the_same_tasks_however_it_was_saved(tmp_path, name, content):
+    assert read(write(tmp_path / name, content)) == ROWS
+
+
+def test_each_label_of_a_json_file_keeps_its_own_type(tmp_path):
+    labels = [0, "0", 2.5, 2**70, False, ["a", 1], {"k": 1}, ""]
+    file = write(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": "p", "label": label}) for label in labels))
+    assert repr([task["label"] for task in read(file)]) == repr(labels)
+
+
+def test_a_csv_cell_may_hold_messages(tmp_path):
+    file = write(tmp_path / "a.csv", 'prompt,label\n"[{""role"": ""user"", ""content"": ""a""}]","[1, 2]"\n')
+    assert read(file) == [{"prompt": [{"role": "user", "content": "a"}], "label": "[1, 2]"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES[0] + '\n{"prompt": "a", "label": ', "a.jsonl, line 2, column"),
+        ("a.jsonl", LINES[0] + "\n[1]", "line 2: each row must be one JSON object"),
+        ("a.jsonl", '{"q": "a", "label": 1}', "line 1: no value in the column 'prompt'. Its columns are 'q', 'label'"),
+        ("a.jsonl", '{"prompt": "a", "label": null}', "line 1: no value in the column 'label'"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": null}], "label": 1}', "the column 'prompt' must be text"),
+        ("a.jsonl", '{"prompt": 5, "label": 1}', "line 1: the column 'prompt' must be text"),
+        ("a.jsonl", '{"prompt": "a", "label": 1, "tools": "hammer"}', "line 1: the column 'tools' must be a list"),
+        ("a.jsonl", "\n", "no tasks"),
+        ("a.jsonl", LINES[0].encode("utf-16"), "not UTF-8"),
+        ("a.json", '[\n{"prompt": "a",}]', "a.json, line 2, column"),
+        ("a.csv", CSV + "a, b,1,x\n", "a.csv, line 5: 4 cells under 3 columns"),
+        ("a.csv", CSV + "a,,x\n", "a.csv, line 5: no value in the column 'label'"),
+        ("a.csv", CSV + '"a,1,x\nb,2,y\n', "a.csv, line 5: unexpected end of data"),
+        ("a.csv", "prompt,label,label\na,1,2\n", "several columns named 'label'"),
+        ("a.csv", "question,label\na,1\n", "no header has the column 'prompt'"),
+        ("a.parquet", [ROWS[0], {"prompt": "a"}], "a.parquet, row 2: no value in the column 'label'"),
+        ("a.parquet", "text", "Cannot read the tasks in"),
+        ("a.xlsx", "text", "not a task file"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_bad_file_is_reported_with_its_row_and_column(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path / name, content))
+
+
+def test_columns_may_have_other_names_be_nested_or_be_absent(tmp_path):
+    row = {"q": "a", "reward_model": {"ground_truth": 3}, "metadata": {"rm_type": "math"}}
+    file = write(tmp_path / "a.jsonl", json.dumps(row))
+    [task] = read(file, prompt_key="q", label_key="reward_model.ground_truth")
+    assert (task["prompt"], task["label"], task["rm_type"]) == ("a", 3, "math")
+    assert read(file, prompt_key="q", label_key="")[0]["label"] is None
+
+
+def test_a_folder_gives_its_files_in_order_and_keeps_its_splits_apart(tmp_path):
+    write(tmp_path / "plain" / "2.jsonl", LINES[1])
+    write(tmp_path / "plain" / "1.jsonl", LINES[0])
+    write(tmp_path / "plain" / "README.md", "Notes.")
+    assert read(tmp_path / "plain") == ROWS
+    write(tmp_path / "split" / "train.csv", CSV)
+    write(tmp_path / "split" / "test.csv", "prompt,label\nheld,01\n")
+    assert read(tmp_path / "split") == ROWS
+    assert read(tmp_path / "split", split="test") == [{"prompt": "held", "label": "01"}]
+    with pytest.raises(UserError, match=r"no split 'dev'\. Set split to one of train, test"):
+        read(tmp_path / "split", split="dev")
+
+
+def test_a_folder_that_datasets_saved_is_read(tmp_path):
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "saved", max_rows=1) == ROWS[:1]
+
+
+def test_a_file_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
+    reads, read_rows = [], task_set.read_rows
+    monkeypatch.setattr(task_set, "read_rows", lambda *file: reads.append(1) or read_rows(*file))
+    file = write(tmp_path / "a.csv", CSV)
+    assert (read(file), read(file), len(reads)) == (ROWS, ROWS, 1)
+    assert read(write(file, CSV.replace("007", "008")))[0]["label"] == "008"
+
+
+@pytest.fixture
+def sixteen(tmp_path):
+    return write(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": f"p{n}", "label": n}) for n in range(16)))
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "count"),
+    [
+        ({}, 0, 16),
+        ({"total_epochs": 2, "index": 4}, 4, 28),
+        ({"total_steps": 5, "index": 8}, 8, 12),
+        ({"total_epochs": 3, "index": 20}, 20, 28),
+        ({"total_steps": 10, "index": 24}, 24, 16),
+        ({"total_epochs": 2, "batch_size": 5}, 0, 30),
+        ({"index": 99}, 99, 0),
     ],
 )
-def test_a_bad_row_is_reported_with_file_line_and_column(file, line, message):
-    file.write_text(f"{LINES[0]}\n{line}\n")
-    with pytest.raises(UserError, match=f"tasks.jsonl, {message}"):
-        read_tasks(file)
+def test_a_reader_gives_whole_batches_from_its_index_to_its_end(sixteen, options, first, count):
+    batches = list(TaskReader(sixteen, **options))
+    assert all(len(batch) == options.get("batch_size", 4) for batch in batches)
+    expected = [(n % 16, f"p{n % 16}", n % 16) for n in range(first, first + count)]
+    assert [(task.row, task.prompt, task.label) for batch in batches for task in batch] == expected
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"\n", "no tasks"), (LINES[0].encode("utf-16"), "not UTF-8")])
-def test_an_unusable_file_is_refused(file, content, message):
-    file.write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        read_tasks(file)
+def test_a_shuffled_stream_does_not_depend_on_where_or_how_it_is_read(sixteen):
+    def rows(**options):
+        return [task.row for batch in TaskReader(sixteen, total_epochs=3, shuffle=True, **options) for task in batch]
+
+    assert rows(index=20, batch_size=7) == rows()[20:] != rows(seed=1)[20:]
 
 
-def test_tasks_may_have_other_columns_and_no_label(file):
-    file.write_text('{"question": "a"}')
-    [task] = read_tasks(file, prompt_key="question", label_key="")
-    assert (task.prompt, task.label) == ("a", None)
-
-
-def test_each_epoch_holds_every_task_once_in_an_order_of_its_own():
+@pytest.mark.parametrize("rows", [20, 255, 256, 257, 1000])
+def test_each_epoch_holds_every_task_once_in_an_order_of_its_own(rows):
     def epoch(number, seed=0, shuffle=True):
-        return [task_at(range(20), number * 20 + offset, shuffle, seed) for offset in range(20)]
+        return [task_at(range(rows), number * rows + offset, shuffle, seed) for offset in range(rows)]
 
     orders = [epoch(0), epoch(1), epoch(0, seed=1), epoch(3, shuffle=False)]
     assert all(sorted(order) == orders[-1] for order in orders)
     assert len(set(map(tuple, orders))) == 4
-    assert epoch(0) == orders[0]

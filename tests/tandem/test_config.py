@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from bridge.errors import UserError
+from rollout.data.settings import SetSettings
 from rollout.server.settings import ServeSettings
 from tandem.cli import parse
 from tandem.config import RunConfig, load_config, setting_names
@@ -52,6 +53,30 @@ def test_a_flag_overrides_one_setting_and_keeps_its_neighbours(load):
     assert (config.rollout.servers, config.server.engine_args) == (["a:1", "b:2"], {"seed": 1, "block_size": 64})
 
 
+def test_a_set_takes_what_it_leaves_out_from_its_section_and_then_from_data(load, tmp_path):
+    sets = """
+        [rollout.rewards.style]
+        custom_rm_path = "style.py:score"
+        [data.sets.hub]
+        path = "some/set"
+        label_key = ""
+        [eval]
+        temperature = 0.5
+        [eval.sets.hard]
+        path = "some/hard.csv"
+        """
+    config = load(MINIMAL + sets, "--data.prompt-key", "q", "--data.split", "a", "--buffer.url", "sqlite:///b.db")
+    described = [(name, s.path, s.prompt_key, s.label_key, s.split) for name, s in config.data.all_sets().items()]
+    assert described == [
+        ("train", f"{tmp_path}/project/tasks.jsonl", "q", None, "a"),
+        ("hub", "some/set", "q", "", None),
+    ]
+    [hard] = config.eval.all_sets(config.data).values()
+    assert (hard.path, hard.prompt_key, hard.temperature) == (f"{tmp_path}/project/some/hard.csv", "q", 0.5)
+    assert config.rollout.rewards["style"].custom_rm_path == f"{tmp_path}/project/style.py:score"
+    assert config.buffer.url == f"sqlite:///{tmp_path}/b.db"
+
+
 def test_a_file_saved_on_windows_reads_the_same(load):
     assert load("\ufeff" + MINIMAL.replace("\n", "\r\n")) == load()
 
@@ -72,8 +97,10 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         (MINIMAL + "top_p = 0.8", "", "rollout.top_p is not a setting"),
         (MINIMAL, "--weights.listen 7700", "HOST:PORT"),
         (MINIMAL + "[server]\nengine_args = { logprobs_mode = 'raw_logprobs' }", "", "Tandem sets logprobs_mode"),
-        (MINIMAL.replace('path = "tasks.jsonl"', ""), "", "data.path is required"),
-        (MINIMAL.partition("[rollout]")[0], "", "rollout.custom_rm_path is required"),
+        (MINIMAL.replace('path = "some/model"', ""), "", "model.path is required"),
+        (MINIMAL + "[data.sets.a]\nweight = 2", "", "sets.a.path is required"),
+        (MINIMAL + "[data.sets.a]\nwieght = 2", "", "data.sets.a.wieght is not a setting. Did you mean weight?"),
+        (MINIMAL + "overlong_tokens = 999", "", "overlong_tokens cannot exceed"),
         (MINIMAL + "oops", "", "not valid TOML"),
     ],
 )
@@ -87,4 +114,6 @@ def test_the_manual_lists_every_setting():
     names = list(setting_names(RunConfig))
     settings = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
     flags = [f"--{name.replace('_', '-')}" for name in setting_names(ServeSettings)]
-    assert [name for name in settings + flags if f"`{name}`" not in manual] == []
+    # The keys of a task set are listed once, for both sections.
+    shared = {f"{section}.{name}": name for section in ("data", "eval") for name in SetSettings.model_fields}
+    assert [name for name in settings + flags if f"`{shared.get(name, name)}`" not in manual] == []

@@ -19,7 +19,7 @@ def saved(tiny, make_trainer, make_samples, tmp_path_factory):
     """A run folder with the checkpoint of step 1 from four devices, and what that trainer held and did next."""
     run, trainer = tmp_path_factory.mktemp("run"), make_trainer(devices=4, learning_rate=1e-2, adam_epsilon=1e-3)
     trainer.step(make_samples())
-    trainer.save(run / "checkpoints" / "1", read_companions(tiny()), step=1, tasks_taken=3)
+    trainer.save(run / "checkpoints" / "1", read_companions(tiny()), step=1, experience={"taken": 3})
     first, published = state_of(trainer), trainer.published_weights()
     trainer.step(make_samples(seed=1))
     return run, first, published, state_of(trainer)
@@ -29,7 +29,7 @@ def saved(tiny, make_trainer, make_samples, tmp_path_factory):
 def test_a_checkpoint_from_four_devices_carries_on_with_fewer(saved, make_trainer, make_samples, devices):
     run, first, _, second = saved
     checkpoint = Checkpoint(run / "checkpoints" / "1")
-    assert (checkpoint.info.step, checkpoint.info.tasks_taken) == (1, 3)
+    assert (checkpoint.info.step, checkpoint.info.experience) == (1, {"taken": 3})
     trainer = make_trainer(devices=devices, resume_from=checkpoint, learning_rate=1e-2, adam_epsilon=1e-3)
     assert all(len(array.sharding.device_set) == devices for array in trainer.params.values())
     jax.tree.map(np.testing.assert_array_equal, state_of(trainer), first)
@@ -53,9 +53,9 @@ def test_a_checkpoint_of_another_model_is_refused(saved, make_trainer):
 
 def test_a_failed_save_leaves_the_last_checkpoint_as_the_newest(tiny, make_trainer, tmp_path):
     trainer, files = make_trainer(), read_companions(tiny())
-    trainer.save(tmp_path / "1", files, 1, 0)
+    trainer.save(tmp_path / "1", files, 1, {})
     with pytest.raises(OSError, match="too long"):
-        trainer.save(tmp_path / "2", files | {"x" * 300: b""}, 2, 0)
+        trainer.save(tmp_path / "2", files | {"x" * 300: b""}, 2, {})
     assert saved_steps(tmp_path) == [1]
 
 

@@ -50,7 +50,16 @@ def test_named_parts_add_up_to_the_reward():
     assert credit("dppo", sample({"right": 1, "format": 0.5}), sample(0.5))[0] == [0.5, -0.5]
 
 
-@pytest.mark.parametrize("fields", [{"loss_mask": [1]}, {"rollout_log_probs": None}])
+@pytest.mark.parametrize("fields", [{"loss_mask": [1]}, {"rollout_log_probs": [-1.0]}])
 def test_a_list_of_the_wrong_length_is_refused_by_name(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         credit("grpo", sample(1, **fields))
+
+
+def test_an_advantage_that_is_given_replaces_the_algorithms():
+    assert credit("grpo", sample(1, advantage=0.0), sample(3, advantage=-7.0))[0] == [0, -7]
+
+
+def test_masked_tokens_at_the_end_are_not_computed():
+    [item] = assign_credit([sample(1, length=5, loss_mask=[0, 1, 0, 0, 0])], ALGORITHMS["dppo"])
+    assert (len(item.sample.tokens), item.sample.loss_mask, item.sample.rollout_log_probs) == (3, [0, 1], [-1, -1])

@@ -1,0 +1,27 @@
+"""The model writes [48*37=, the calculator answers 1776], and the model goes on."""
+
+import operator
+import re
+
+from rollout import Args, Sample, generate
+
+MOST_CALLS = 3
+CALL = re.compile(r"\[\s*(\d{1,12})\s*([-+*])\s*(\d{1,12})\s*=\s*$")
+OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+SHOWN = [
+    {"role": "user", "content": "What is 48 times 37?"},
+    {"role": "assistant", "content": "[48*37=1776] It is 1776."},
+]
+
+
+async def play(args: Args, sample: Sample, sampling_params: dict) -> Sample:
+    if not sample.response_length:
+        sample.prompt, sample.tokens = [*SHOWN, {"role": "user", "content": sample.prompt}], []
+    for _ in range(MOST_CALLS):
+        await generate(args, sample, sampling_params | {"stop": ["="]})
+        if sample.status == Sample.Status.TRUNCATED or not (call := CALL.search(sample.response)):
+            return sample
+        result = OPERATORS[call[2]](int(call[1]), int(call[3]))
+        # With no logprobs these tokens are masked: the model reads them, and is not trained to write them.
+        sample.append(args.tokenizer.encode(f"{result}]", add_special_tokens=False))
+    return await generate(args, sample, sampling_params)

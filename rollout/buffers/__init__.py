@@ -1,0 +1,32 @@
+"""Buffers: records in the order in which they were written."""
+
+import os
+from pathlib import Path
+
+from bridge.errors import UserError
+from bridge.settings import absolute
+from rollout.buffers.buffer import Buffer, MemoryBuffer
+from rollout.buffers.jsonl import JsonlBuffer
+
+MEMORY = "memory"
+SQLITE = "sqlite:///"
+
+
+def anchor_buffer(url: str, base: Path) -> str:
+    if url.startswith(SQLITE):
+        return SQLITE + absolute(url.removeprefix(SQLITE), base)
+    return url if url == MEMORY or "://" in url else absolute(url, base)
+
+
+def open_buffer(path_or_url: str | os.PathLike[str] | None = MEMORY) -> Buffer:
+    """`memory`, a JSONL file, an SQLite file, or an SQLAlchemy URL. Reading starts at the first record."""
+    name = MEMORY if path_or_url is None else os.fspath(path_or_url)
+    if name in (MEMORY, "memory://", ":memory:"):
+        return MemoryBuffer()
+    if "://" not in name and name.endswith((".jsonl", ".json")):
+        return JsonlBuffer(Path(name))
+    if "://" not in name and not name.endswith((".db", ".sqlite", ".sqlite3")):
+        raise UserError(f"{name} is not a buffer. Give {MEMORY}, a .jsonl or .db file, or a database's URL.")
+    from rollout.buffers.sql import SqlBuffer  # SQLAlchemy is slow to import.
+
+    return SqlBuffer(name)

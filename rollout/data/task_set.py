@@ -1,0 +1,123 @@
+"""A set of tasks, read once into the cache of `datasets` and from then on mapped from there."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from bridge.errors import UserError, some_of
+from rollout.data.files import Rows, read_rows, reader_of
+from rollout.data.settings import SetSettings, is_hub_name
+from rollout.data.tasks import Columns, Task, parse_task
+from rollout.sample import to_json
+
+# Part of each cache's name. Raise it when the same file would give other tasks.
+CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Screen:
+    objection: Callable[[Task], str | None] = lambda task: None
+    """Why a task is to be skipped, if it is."""
+    depends_on: Any = None
+    """Whatever could change that, as JSON."""
+
+
+def _datasets() -> Any:
+    import datasets  # It takes seconds to import.
+
+    # Each would contact a host that the user did not name.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def _pick_split(splits: Any, settings: SetSettings, usual: str) -> str:
+    names = [str(name) for name in splits]
+    wanted = settings.split or (names[0] if len(names) == 1 else usual)
+    if wanted not in names:
+        raise UserError(f"{settings.path} has no split {wanted!r}. Set split to one of {some_of(names, 20)}.")
+    return wanted
+
+
+def _locate(settings: SetSettings, usual_split: str, column: str) -> tuple[list[Path], Callable[[], Rows]]:
+    """The files that the rows depend on, and a function that reads the rows."""
+    datasets, name = _datasets(), str(settings.path)
+    path = Path(name)
+    if not (is_hub_name(name) or path.exists()):
+        raise UserError(f"Cannot read the tasks in {path}: it does not exist.")
+    if path.is_file():
+        return [path], lambda: read_rows(path, column)
+    try:
+        if is_hub_name(name):
+            loaded = datasets.load_dataset(name, settings.subset)
+        elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            loaded = datasets.load_from_disk(name)
+        else:
+            return _locate_in_folder(path, settings, usual_split, column)
+    except UserError:
+        raise
+    except Exception as error:  # `datasets` and the hub's client have many kinds, and few share a parent.
+        where = f"{name} is not a file or folder, and could not be fetched from the hub"
+        raise UserError(f"{where if is_hub_name(name) else f'Cannot read the tasks in {name}'}: {error}") from error
+    table = loaded[_pick_split(loaded, settings, usual_split)] if isinstance(loaded, dict) else loaded
+    files = [Path(file["filename"]) for file in table.cache_files]
+    return files, lambda: ((f"{name}, row {n}", row) for n, row in enumerate(table.with_format(None), 1))
+
+
+def _locate_in_folder(
+    folder: Path, settings: SetSettings, usual_split: str, column: str
+) -> tuple[list[Path], Callable[[], Rows]]:
+    """`datasets` knows which files make up a split: by their names, or by the folder's README."""
+    splits = _datasets().load_dataset_builder(str(folder), settings.subset).config.data_files
+    files = [Path(file) for file in splits[_pick_split(splits, settings, usual_split)] if reader_of(file)]
+    return files, lambda: chain.from_iterable(read_rows(file, column) for file in files)
+
+
+def _records(rows: Rows, columns: Columns, screen: Screen) -> Iterator[dict[str, str]]:
+    """A record for each task, as JSON so that no type is inferred, and a last one about those skipped."""
+    skipped, first = 0, None
+    for number, (origin, row) in enumerate(rows):
+        task = parse_task(row, number, origin, columns)
+        if objection := screen.objection(task):
+            skipped, first = skipped + 1, first or f"{origin}: {objection}"
+        else:
+            yield {"json": to_json(vars(task))}
+    yield {"json": to_json([skipped, first])}
+
+
+class TaskSet(Sequence[Task]):
+    skipped: int
+    first_skipped: str | None
+    """Where it is, and why."""
+
+    def __init__(self, settings: SetSettings, usual_split: str = "train", screen: Screen | None = None) -> None:
+        datasets, screen = _datasets(), screen or Screen()
+        given = settings.prompt_key, settings.label_key, settings.tools_key
+        columns = Columns(*(usual if key is None else key for key, usual in zip(given, Columns(), strict=True)))
+        files, rows = _locate(settings, usual_split, columns.prompt)
+        stamps = [(str(f.absolute()), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files]
+        causes = to_json([CACHE_VERSION, stamps, columns, settings.max_rows, screen.depends_on])
+        try:
+            self._table = datasets.Dataset.from_generator(
+                lambda: _records(islice(rows(), settings.max_rows), columns, screen),
+                datasets.Features(json=datasets.Value("large_string")),
+                fingerprint=xxh3_128_hexdigest(causes.encode()),
+            )
+        except datasets.exceptions.DatasetGenerationError as error:
+            raise error.__cause__ or error from None
+        self.skipped, self.first_skipped = json.loads(self._table[-1]["json"])
+        if self.skipped and not self:
+            raise UserError(f"Every task in {settings.path} is skipped. The first is at {self.first_skipped}.")
+        if not self:
+            raise UserError(f"{settings.path} holds no tasks.")
+
+    def __len__(self) -> int:
+        return len(self._table) - 1
+
+    def __getitem__(self, position: int) -> Task:  # type: ignore[override]
+        return Task(**json.loads(self._table[range(len(self))[position]]["json"]))

@@ -1,0 +1,57 @@
+"""Reads samples back from the files of a run."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Self
+
+from bridge.errors import UserError
+from bridge.versions import Version
+from rollout.exchange import Bookmark
+from rollout.experience import OnWait
+from rollout.explorer import Batch
+from rollout.sample import Sample
+from rollout.validation import Limits, check_sample
+
+log = logging.getLogger(__name__)
+
+
+def read_samples(file: Path, limits: Limits | None = None) -> list[Sample]:
+    """One a line. With `limits`, each must be fit to train on."""
+    samples = []
+    with file.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if text := line.decode("utf-8-sig").strip():
+                    samples.append(Sample.from_dict(json.loads(text)))
+                    if limits:
+                        check_sample(samples[-1], limits)
+            except ValueError as error:
+                raise UserError(f"{file}, line {number}: {error}") from None
+    return samples
+
+
+class Replay:
+    """Reads `folder`/STEP.jsonl, as if each step had just been sampled."""
+
+    def __init__(self, folder: Path, limits: Limits, steps: int | None) -> None:
+        self.bookmark, self._folder, self._limits = Bookmark(), folder, limits
+        self._files = {int(file.stem): file for file in folder.glob("*.jsonl") if file.stem.isdecimal()}
+        if not (newest := max(self._files, default=0)):
+            raise UserError(f"{folder} has no steps to replay: they are files such as 1.jsonl, in a run's rollouts.")
+        self.steps = min(newest, steps or newest)
+        if steps and newest < steps:
+            log.warning("%s ends at step %d, so the run does too, short of trainer.steps.", folder, newest)
+
+    def resumed(self, bookmark: Bookmark) -> Self:
+        for step in (step for step in range(bookmark.position.step + 1, self.steps + 1) if step not in self._files):
+            raise UserError(f"{self._folder} has no {step}.jsonl.")
+        self.bookmark = bookmark
+        return self
+
+    def publish(self, version: Version) -> None:
+        """Nothing waits for it."""
+
+    def take(self, step: int, on_wait: OnWait) -> Batch:
+        self.bookmark = Bookmark(position=self.bookmark.position.model_copy(update={"step": step}))
+        return Batch([read_samples(self._files[step], self._limits)], {"staleness": 0}, self.bookmark.position)

@@ -1,0 +1,102 @@
+"""One call of `generate`, which may take several attempts: what to ask for next, and what has come so far."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge.errors import suggestion
+from bridge.versions import Version, from_wire, to_wire
+from rollout.sample import LogProbs, VersionSpan, joined
+from rollout.terms import Terms, derive_seed
+from rollout.v1 import rollout_pb2 as wire
+
+FINISH_REASONS = {wire.FINISH_REASON_STOP: "stop", wire.FINISH_REASON_LENGTH: "length"}
+# slime's plugins pass these, which shape only text.
+IGNORED = ("skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
+
+
+@dataclass
+class Generation:
+    tokens: list[int] = field(default_factory=list)
+    log_probs: LogProbs = field(default_factory=LogProbs)
+    finish_reason: str = ""  # "stop" or "length"
+
+    @property
+    def weight_versions(self) -> Sequence[VersionSpan]:
+        return self.log_probs.weight_versions
+
+
+class UnusableReply(Exception):
+    pass
+
+
+def _sampling(params: Mapping[str, Any], terms: Terms) -> wire.SamplingParams:
+    params = {name: value for name, value in params.items() if value is not None and name not in IGNORED}
+    known = list(wire.SamplingParams.DESCRIPTOR.fields_by_name)
+    for name in params.keys() - known:
+        raise ValueError(f"{name} is not one of the sampling parameters {', '.join(known)}.{suggestion(name, known)}")
+    params["top_k"] = max(0, params.get("top_k", 0))
+    if isinstance(params.get("stop"), str):
+        params["stop"] = [params["stop"]]
+    if terms.temperature is not None:
+        asked = params.setdefault("temperature", terms.temperature), params.get("top_p", 1), params["top_k"]
+        if asked != (terms.temperature, 1, 0):
+            raise ValueError(
+                f"Training samples at rollout.temperature = {terms.temperature}, with no top_p or top_k. "
+                f"The temperature, top_p and top_k {asked} would bias every importance ratio."
+            )
+    # vLLM starts each request's random stream afresh, so a seed used twice would tie later tokens to earlier ones.
+    if terms.seed is not None:
+        params.setdefault("seed", derive_seed(terms.seed, terms.requests) if terms.requests else terms.seed)
+    terms.requests += 1
+    return wire.SamplingParams(**params)
+
+
+class Request:
+    def __init__(self, prompt: Sequence[int], params: Mapping[str, Any], terms: Terms, limit: int | None) -> None:
+        self.terms, self.result = terms, Generation()
+        self._prompt, self._sampling = list(prompt), _sampling(params, terms)
+        bounds = [params.get("max_new_tokens"), None if limit is None else limit - len(prompt)]
+        self._most = min((bound for bound in bounds if bound is not None), default=None)
+        self._replies, self._kept, self._earlier = wire.GenerateResponse(), 0, 0
+
+    def next_attempt(self) -> wire.GenerateRequest | None:
+        """Asks for the rest of the response. None if there is no room for more."""
+        terms, self._replies, self._kept, self._earlier = (
+            self.terms,
+            wire.GenerateResponse(),
+            0,
+            len(self.result.tokens),
+        )
+        request = wire.GenerateRequest(tokens=[*self._prompt, *self.result.tokens], sampling=self._sampling)
+        if self._most is not None:
+            if self._most <= self._earlier:
+                self.result.finish_reason = "length"
+                return None
+            request.sampling.max_new_tokens = self._most - self._earlier
+        if terms.version:
+            (request.exact_version if terms.exact else request.min_version).CopyFrom(to_wire(terms.version))
+        if self._earlier and self._sampling.HasField("seed"):
+            request.sampling.seed = derive_seed(self._sampling.seed, self._earlier)
+        return request
+
+    def receive(self, reply: wire.GenerateResponse) -> None:
+        """Keeps the tokens whose version is known, and is one that was demanded."""
+        self._replies.MergeFrom(reply)
+        for span in reply.weight_versions:
+            version, demand = from_wire(span.version), self.terms.version
+            # The endpoint need not be a Tandem server that has checked this itself.
+            if demand and not (Version.matches if self.terms.exact else Version.satisfies)(version, demand):
+                raise UnusableReply(f"It did not answer from version {demand.number} of this trainer.")
+            if not self._kept == span.start < span.end <= min(len(self._replies.tokens), len(self._replies.log_probs)):
+                raise UnusableReply("Its versions do not match its tokens.")
+            self.terms.seen.add(version)
+            self.result.tokens += self._replies.tokens[span.start : span.end]
+            self.result.log_probs += self._replies.log_probs[span.start : span.end]
+            kept = VersionSpan(*version, span.start, span.end)
+            self.result.log_probs.weight_versions = joined(self.result.weight_versions, [kept], self._earlier)
+            self._kept = span.end
+        if reply.finish_reason in FINISH_REASONS:
+            if self._kept != len(self._replies.tokens):
+                raise UnusableReply("It did not say which version sampled its tokens.")
+            self.result.finish_reason = FINISH_REASONS[reply.finish_reason]

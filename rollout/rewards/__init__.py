@@ -1,0 +1,1 @@
+"""Scores samples, with built-in graders and users' functions."""

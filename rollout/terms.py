@@ -1,0 +1,50 @@
+"""The terms on which an episode's requests are made. They travel in a context variable, past any plugin."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bridge.versions import Version
+
+
+@dataclass
+class Terms:
+    version: Version | None = None
+    """No token comes from older weights than these, nor with `exact` from newer ones."""
+    exact: bool = False
+    temperature: float | None = None
+    """Set while sampling for the trainer, whose logprobs are those of this temperature and no cut-off."""
+
+    in_episode: bool = False
+    group: Hashable = None
+    """Requests with the same one go to the same server, and share its prefix cache."""
+    seed: int | None = None
+
+    requests: int = field(default=0, init=False)
+    queued: set[object] = field(default_factory=set, init=False)
+    """The requests that await their first token."""
+    seen: set[Version] = field(default_factory=set, init=False)
+
+
+_current: ContextVar[Terms] = ContextVar("terms")
+
+
+def current_terms() -> Terms:
+    return _current.get(None) or Terms()
+
+
+@contextmanager
+def on_terms(**changes: Any) -> Iterator[Terms]:
+    token = _current.set(terms := replace(current_terms(), **changes))
+    try:
+        yield terms
+    finally:
+        _current.reset(token)
+
+
+def derive_seed(*causes: int) -> int:
+    return int(np.random.default_rng([cause % 2**64 for cause in causes]).integers(2**63))

@@ -1,0 +1,89 @@
+"""`tandem eval`: score the model, or checkpoints, on the held-out sets."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge import WEIGHTS_SEQ_NO, WeightStore
+from bridge.architecture import read_architecture
+from bridge.errors import UserError
+from bridge.huggingface import CONFIG, ModelFolder
+from bridge.names import is_derived
+from bridge.service import WeightService
+from bridge.versions import NO_VERSION, Version
+from tandem.config import RunConfig
+from tandem.fleet import fleet, own_servers
+from tandem.inputs import Inputs
+from tandem.progress import Progress, print_scores
+
+log = logging.getLogger(__name__)
+
+
+class Candidate(NamedTuple):
+    name: str
+    step: int
+    config: Mapping[str, Any]
+    tensors: Mapping[str, Callable[[], np.ndarray]]
+
+
+def _candidate(name: str) -> Candidate:
+    if Path(name).is_dir() and not Path(name, CONFIG).exists():
+        os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the servers' accelerator.
+        try:
+            from bridge.convert.folders import find_checkpoint, model_tensors
+        except ImportError:
+            raise UserError(f"Reading {name} needs Orbax. Install Tandem with its `trainer` extra.") from None
+        if found := find_checkpoint(Path(name), None):
+            layout, read = model_tensors(found, "float32")
+            return Candidate(name, found.info.step, found.config, {n: partial(read, n) for n in layout})
+    folder = ModelFolder(name)
+    folder.checked_table()
+    return Candidate(name, 0, folder.config, {n: partial(folder.read, n) for n in folder.shapes})
+
+
+def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> None:
+    inputs = Inputs(config)
+    if not inputs.evaluator:
+        raise UserError("There is nothing to evaluate on. Set eval.path.")
+    candidates = [_candidate(name) for name in names]
+    for candidate in candidates:
+        same_context = {"max_position_embeddings": inputs.architecture.max_position_embeddings}
+        if read_architecture(candidate.config).model_copy(update=same_context) != inputs.architecture:
+            raise UserError(f"{candidate.name} has another architecture than model.path. Give it as --model.path.")
+    if output and output.exists() and any(output.iterdir()):
+        raise UserError(f"{output} is not empty. Name a new folder.")
+    started = time.strftime("%Y%m%d-%H%M%S")
+    output = output or Path(config.run_dir, "eval", f"{started}-{os.getpid()}")
+    output.mkdir(parents=True, exist_ok=True)
+
+    store, progress, results = WeightStore(), Progress(None), []
+    service = WeightService(store)
+    # A trainer may have the configured port, so it is taken only if servers elsewhere must find this process.
+    self_contained = own_servers(inputs).servers or (config.rollout.servers and not names)
+    listen = "127.0.0.1:0" if self_contained else config.weights.listen
+    with progress.shown(), fleet(inputs, listen, output, progress, service.as_services() if names else None) as on_wait:
+        for number, candidate in enumerate(candidates or [Candidate(config.model.path, 0, {}, {})]):
+            version = _publish(store, number, candidate, inputs) if names else NO_VERSION
+            evaluation = inputs.evaluator.run(version, candidate.step, on_wait)
+            results.append((candidate.name, evaluation.sets))
+            (output / f"{number}.jsonl").write_text("".join(f"{s.to_json()}\n" for s in evaluation.samples))
+            line = {"model": candidate.name, "step": candidate.step, **evaluation.metrics}
+            with (output / "metrics.jsonl").open("a") as file:
+                file.write(json.dumps(line) + "\n")
+    print_scores(results)
+    log.info("The scores and samples are in %s.", output)
+
+
+def _publish(store: WeightStore, number: int, candidate: Candidate, inputs: Inputs) -> Version:
+    """In the dtype that training publishes, so that the score is the one that training would report."""
+    dtype, tied = inputs.config.weights.dtype, inputs.model.tied
+    weights = {name: read().astype(dtype) for name, read in candidate.tensors.items() if not is_derived(name, tied)}
+    store.push({WEIGHTS_SEQ_NO: number, "weights": weights}, config=candidate.config)
+    return Version(store.lineage, number)

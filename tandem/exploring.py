@@ -1,0 +1,112 @@
+"""`tandem explore`: generate and score, into a run's files or into a buffer for `tandem train`."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
+from pathlib import Path
+
+from bridge.errors import UserError
+from bridge.network import dialable, split_address
+from rollout import background, plugins
+from rollout.buffers import MEMORY, open_buffer
+from rollout.exchange import Bookmark, Exchange, Published, Start, catch_up
+from rollout.experience import OnWait
+from rollout.explorer import Batch
+from tandem.config import RunConfig
+from tandem.fleet import fleet
+from tandem.inputs import Inputs
+from tandem.metrics import sample_metrics
+from tandem.progress import Progress
+from tandem.recorder import Recorder
+from tandem.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+
+
+def explore(config: RunConfig) -> None:
+    shared = config.buffer.url != MEMORY
+    if shared and not config.weights.folder and not split_address(config.weights.listen)[1]:
+        raise UserError("The servers must find the trainer, so weights.listen needs a port other than 0.")
+    inputs = Inputs(config)
+    inputs.read(tasks=True)
+    # A folder of its own, since a trainer may be using the run's.
+    run, progress = RunFolder(Path(config.run_dir, "explore")), Progress(inputs.steps)
+    with run.claimed(), progress.shown():
+        if shared:
+            _fill_buffer(inputs, run, progress)
+        else:
+            _fill_folder(inputs, run, progress)
+
+
+def _timed(deliver: Callable[[Batch, dict[str, object]], Awaitable[None]]) -> Callable[[Batch], Awaitable[None]]:
+    ended = time.monotonic()
+
+    async def with_metrics(batch: Batch) -> None:
+        nonlocal ended
+        began, ended = ended, time.monotonic()
+        metrics = {"step": batch.position.step, **sample_metrics(batch.samples), **batch.metrics}
+        await deliver(batch, metrics | {"step_seconds": ended - began})
+
+    return with_metrics
+
+
+def _fill_folder(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
+    config, position = inputs.config, run.explored
+    run.check_continuation(config, position.step)
+    if position.step < inputs.steps:
+        run.rewind(position.step)
+        run.write_config(config)
+        progress.step, record = position.step, Recorder(inputs, run, progress)
+        explorer = inputs.explorer_at(position, on_policy=False)
+
+        def write(batch: Batch, metrics: dict[str, object]) -> None:
+            run.write_samples("rollouts", batch.position.step, batch.samples)
+            record.step(metrics, batch.samples)
+            run.record_explored(batch.position)
+
+        with fleet(inputs, config.buffer.listen, run.logs, progress, None) as on_wait:
+            work = explorer.run(inputs.steps, _timed(lambda *step: plugins.call(write, *step)))
+            background.wait(work, lambda: on_wait(explorer.activity()))
+    log.info("The samples of %d steps are in %s.", max(inputs.steps, position.step), run.path / "rollouts")
+
+
+def _fill_buffer(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
+    config = inputs.config
+    open_buffer(config.buffer.url).close()  # Reports a bad one before any server starts.
+    weights = config.weights.folder or dialable(config.weights.listen)
+    with fleet(inputs, config.buffer.listen, run.logs, progress, weights) as on_wait:
+        while not _serve_one_trainer(inputs, progress, on_wait):
+            log.info("A trainer has started. Going on from what it can use.")
+    log.info("The buffer has all %d steps.", inputs.steps)
+
+
+def _serve_one_trainer(inputs: Inputs, progress: Progress, on_wait: OnWait) -> bool:
+    """True once the last step is written, and false if a trainer starts before that."""
+    staleness = inputs.config.rollout.max_staleness
+    with open_buffer(inputs.config.buffer.url) as buffer:
+        exchange = Exchange(buffer, inputs.model_digest)
+        nobody = Start(lineage="", model=exchange.model, max_staleness=staleness, bookmark=Bookmark())
+        trainer, version, position = catch_up(exchange.news(), nobody)
+        inputs.args.max_staleness = min(staleness, trainer.max_staleness)
+        explorer = inputs.explorer_at(position)
+        explorer.version, progress.step = version, position.step
+
+        async def write(batch: Batch, metrics: dict[str, object]) -> None:
+            await exchange.put(batch)
+            progress.finished(metrics)
+
+        with background.running(explorer.run(inputs.steps, _timed(write))) as exploring:
+            while True:
+                done = wait([exploring], POLL_SECONDS).done
+                for record in exchange.news():
+                    if isinstance(record, Start):
+                        return False
+                    if isinstance(record, Published):
+                        explorer.version = record.version
+                if done:
+                    exploring.result()
+                    return True
+                on_wait(explorer.activity())

@@ -1,0 +1,49 @@
+"""The servers of a command that has no trainer."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from bridge.network import Server, Services, dialable
+from rollout.experience import OnWait
+from rollout.server.gpus import visible_gpus
+from tandem.inputs import Inputs
+from tandem.launcher import Launcher, check_server_python
+from tandem.placement import Placement, place_alone
+from tandem.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def own_servers(inputs: Inputs) -> Placement:
+    """None are started beside those in `rollout.servers`, unless `server.count` asks for them."""
+    rollout, settings = inputs.config.rollout, inputs.config.server
+    if rollout.publish_only or (rollout.servers and settings.count is None):
+        return Placement({}, [])
+    placement = place_alone(settings, visible_gpus())
+    check_server_python(settings, placement)
+    return placement
+
+
+@contextmanager
+def fleet(
+    inputs: Inputs, listen: str, logs: Path, progress: Progress, weights: str | Services | None
+) -> Iterator[OnWait]:
+    """`weights` is what the servers follow: a source, a service to run at `listen`, or nothing."""
+    config, placement = inputs.config, own_servers(inputs)
+    services = {} if weights is None or isinstance(weights, str) else dict(weights)
+    if not config.rollout.publish_only:
+        services |= inputs.args.servers.as_services()
+    with ExitStack() as stack:
+        server = stack.enter_context(Server(listen, services, config.insecure))
+        log.info("Servers may register at %s.", server.address)
+        launcher = stack.enter_context(closing(Launcher(logs)))
+        source = weights if weights is None or isinstance(weights, str) else dialable(server.address)
+        launcher.start(inputs.model.path, config.server, placement, server.address, source)
+
+        def on_wait(what: str) -> None:
+            launcher.check()
+            progress.waiting(what)
+
+        yield on_wait

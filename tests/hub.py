@@ -1,0 +1,59 @@
+"""As much of the HuggingFace hub as `datasets` asks of it to load one data set, on loopback."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "a" * 40
+
+
+@contextmanager
+def hub(name, files):
+    """Gives the value for HF_ENDPOINT. `files` maps paths to bytes."""
+    entries = {
+        p: {"type": "file", "path": p, "size": len(b), "oid": hashlib.sha1(b).hexdigest()} for p, b in files.items()
+    }
+    folders = {path.rpartition("/")[0] for path in files} - {""}
+    entries |= {path: {"type": "directory", "path": path, "oid": COMMIT} for path in folders}
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            url = urlsplit(self.path)
+            before, found, rest = unquote(url.path).partition(f"/datasets/{name}")
+            verb, _, path = [*rest.split("/", 3)[1:], "", "", ""][:3]
+            if found and before == "/api" and verb in ("", "revision"):
+                return {"id": name, "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            if found and verb == "tree":
+                deep = "recursive=true" in url.query.lower()
+                return [e for p, e in entries.items() if p.rpartition("/")[0] == path or (deep and p.startswith(path))]
+            if found and verb == "paths-info":
+                asked = parse_qs(self.rfile.read(int(self.headers["content-length"])).decode())["paths"]
+                return [entries[each] for each in asked if each in entries]
+            return files.get(path) if found and verb == "resolve" else None
+
+        def do_GET(self):
+            answer = self.answer()
+            body = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+            self.send_response(404 if answer is None else 200)
+            headers = {"content-length": len(body), "x-repo-commit": COMMIT, "etag": hashlib.sha1(body).hexdigest()}
+            if answer is None:
+                headers["x-error-code"] = "EntryNotFound" if f"/{name}/" in self.path else "RepoNotFound"
+            for key, value in headers.items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

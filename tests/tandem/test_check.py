@@ -1,0 +1,75 @@
+import io
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from bridge.errors import UserError
+from tandem.checking import check
+from tandem.config import load_config
+from tests.hub import hub
+from tests.processes import Command, write_project
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+CARD = b"""---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: main/train-*}
+  - {split: test, path: main/test-*}
+- config_name: socratic
+  data_files: socratic/train-*
+---
+"""
+
+
+@pytest.fixture
+def checked(tiny, tmp_path, capsys):
+    config = write_project(tmp_path, tiny())
+    config.write_text(config.read_text().replace("steps = 16", "epochs = 3"))
+
+    def run(response=None, file=config, **flags):
+        check(load_config(file, flags), response)
+        assert not (tmp_path / "run").exists()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_check_prints_the_steps_a_rendered_prompt_and_rewards(checked):
+    output = checked("1 2 b", data={"max_prompt_tokens": 6})
+    assert "train: 8 tasks and 2 too long" in output
+    assert "Plan: 6 steps of 4 prompts x 8 samples" in output
+    assert "\n<s> <user> a <assistant>\n" in output
+    assert "Reward for '1 2 b': 0.5" in output
+
+
+def test_check_fails_on_a_reward_that_does(checked, tmp_path):
+    (tmp_path / "broken.py").write_text("def reward(args, sample): return sample.metadata['absent']")
+    with pytest.raises(UserError, match="KeyError: 'absent'"):
+        checked(rollout={"custom_rm_path": f"{tmp_path}/broken.py:reward"})
+
+
+@pytest.mark.parametrize("example", ["stock", "calculator"])
+def test_an_example_rewards_its_label_and_not_a_wrong_reply(checked, tiny, example):
+    output = checked(file=EXAMPLES / example / "config.toml", model={"path": str(tiny())})
+    assert [line.rpartition(": ")[2] for line in output.splitlines() if line.startswith("Reward")] == ["1.0", "0.0"] * 2
+
+
+def parquet(rows):
+    table = pyarrow.Table.from_pylist([{"question": "a b", "answer": f"So.\n#### 1,00{n % 10}"} for n in range(rows)])
+    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("config", "steps"), [("cpu.toml", 5), ("gpu.toml", 2)])
+def test_the_gsm8k_examples_take_their_splits_from_a_hub(tiny, tmp_path, config, steps):
+    sizes = {"main/train-0.parquet": 130, "main/test-0.parquet": 7, "socratic/train-0.parquet": 1}
+    with hub("openai/gsm8k", {"README.md": CARD} | {name: parquet(rows) for name, rows in sizes.items()}) as endpoint:
+        arguments = ["check", EXAMPLES / "gsm8k" / config, "--model.path", tiny()]
+        home = {"HF_HOME": str(tmp_path), "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+        with Command(tmp_path / "log", *arguments, HF_ENDPOINT=endpoint, **home) as command:
+            output = command.finish()
+    for text in ("train: 130 tasks", "test: 7 tasks", f"Plan: {steps} steps", "#### 1,000': 1.0"):
+        assert text in output
