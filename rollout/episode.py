@@ -12,27 +12,40 @@ from bridge.errors import UserError
 from rollout import background, plugins
 from rollout.args import Args
 from rollout.data.prompts import encode_prompt
-from rollout.failures import failed
+from rollout.failures import failed, has_failed
 from rollout.rewards.scoring import score
-from rollout.sample import Sample, VersionSpan
-from rollout.terms import Terms, current_terms, derive_seed, on_terms
+from rollout.sample import Sample, VersionSpan, to_json
+from rollout.terms import REPEAT, Terms, current_terms, derive_seed, on_terms
 
 T = TypeVar("T")
 Status = Sample.Status
 FINISHED = (Status.COMPLETED, Status.TRUNCATED)
 # What a sample that a plugin has made takes from the one it was given, unless it has its own.
-INHERITED = ("index", "group_index", "prompt", "label", "metadata", "task_set", "row", "custom_rm_path")
+INHERITED = ("index", "group_index", "rollout_id", "prompt", "label", "metadata", "task_set", "row", "custom_rm_path")
+
+
+class _Decoded(str):
+    """A response's text that no plugin has chosen, and that therefore follows its tokens."""
 
 
 def _decode_response(args: Args, sample: Sample) -> None:
     if args.tokenizer is not None and sample.response_length:
-        sample.response = args.tokenizer.decode(sample.tokens[-sample.response_length :], skip_special_tokens=True)
+        text = args.tokenizer.decode(sample.tokens[-sample.response_length :], skip_special_tokens=True)
+        sample.response = _Decoded(text)
+
+
+def _prompt_of(sample: Sample) -> str:
+    return to_json([sample.prompt, sample.metadata.get("tools")])
 
 
 async def generate(args: Args, sample: Sample, sampling_params: Mapping[str, Any]) -> Sample:
     """Answer the prompt, or go on with the response. `max_new_tokens` bounds the whole of it."""
-    sample.tokens = sample.tokens or encode_prompt(args, sample)
-    room = (sampling_params.get("max_new_tokens") or args.max_new_tokens) - sample.response_length
+    given = current_terms().given
+    reworded = given and not sample.response_length and sample.tokens == given[1] and _prompt_of(sample) != given[0]
+    if reworded or not sample.tokens:
+        sample.tokens = encode_prompt(args, sample)
+    most = sampling_params.get("max_new_tokens")
+    room = (args.max_new_tokens if most is None else most) - sample.response_length
     params = {"temperature": args.temperature, **sampling_params, "max_new_tokens": max(room, 0)}
     generation = await args.servers.generate(sample.tokens, params)
     sample.append(generation.tokens, generation.log_probs)
@@ -47,13 +60,19 @@ async def generate_and_rm(
     """Play and score one episode. An exception or a time-out gives a sample that is FAILED and has an `error`."""
     path = sample.generate_function_path or args.custom_generate_function_path
     function = plugins.load_function(path) if path else generate
-    seed = None if sample.index is None else derive_seed(args.seed, sample.index, evaluation)
-    if seed is not None and sample.response_length:
-        seed = derive_seed(seed, -sample.response_length)
     group = None if sample.group_index is None else (evaluation, sample.group_index)
+    seed, given = _seed(args, sample, evaluation), (_prompt_of(sample), list(sample.tokens))
     async with _slot(args):
-        with on_terms(in_episode=True, group=group, seed=seed):
+        with on_terms(in_episode=True, group=group, seed=seed, given=given if sample.prompt else None):
             return await contained(args, sample, _play(args, function, sample, dict(sampling_params), evaluation))
+
+
+def _seed(args: Args, sample: Sample, evaluation: bool) -> int | None:
+    if sample.index is None:
+        return None
+    plays, seed = current_terms().plays, derive_seed(args.seed, sample.index, evaluation)
+    earlier, plays[sample.index] = plays[sample.index], plays[sample.index] + 1
+    return derive_seed(seed, REPEAT, earlier, sample.response_length) if earlier or sample.response_length else seed
 
 
 async def contained(args: Args, sample: Sample, work: Awaitable[T]) -> T | Sample:
@@ -106,13 +125,17 @@ async def _play(
     for each in siblings:
         _complete(args, each, sample)
     if isinstance(result, list):
-        known = [*(each.rollout_id for each in (*siblings, sample)), sample.index, uuid.uuid4().int >> 76]
-        shared = next(each for each in known if each is not None)
-        for each in siblings:
-            each.rollout_id = shared
-    if not args.group_rm and all(each.status in FINISHED for each in siblings):
+        make_siblings(siblings)
+    if not args.group_rm and not any(each.status == Status.ABORTED or has_failed(each) for each in siblings):
         await background.together(score(args, each, evaluation) for each in siblings if each.reward is None)
     return result
+
+
+def make_siblings(samples: list[Sample]) -> None:
+    known = [*(each.rollout_id for each in samples), *(each.index for each in samples), uuid.uuid4().int >> 76]
+    shared = next(each for each in known if each is not None)
+    for each in samples:
+        each.rollout_id = shared
 
 
 def _complete(args: Args, sample: Sample, given: Sample) -> None:
@@ -122,9 +145,9 @@ def _complete(args: Args, sample: Sample, given: Sample) -> None:
             setattr(sample, name, getattr(given, name))
     if sample.status == Status.PENDING:
         sample.status = Status.COMPLETED
-    if not sample.response:
+    if not sample.response or isinstance(sample.response, _Decoded):
         _decode_response(args, sample)
-    _cover_with_versions(sample, current_terms())
+    cover_with_versions(sample, current_terms())
     if args.mask_offpolicy_in_partial_rollout and sample.weight_versions:
         newest, mask = max(span.version for span in sample.weight_versions), list(sample.response_mask)
         for span in (span for span in sample.weight_versions if span.version < newest):
@@ -132,8 +155,8 @@ def _complete(args: Args, sample: Sample, given: Sample) -> None:
         sample.loss_mask = mask
 
 
-def _cover_with_versions(sample: Sample, terms: Terms) -> None:
-    """Trained tokens that did not come through `append` count as those of the oldest version that the episode met."""
+def cover_with_versions(sample: Sample, terms: Terms) -> None:
+    """Trained tokens that did not come through `append` count as those of the oldest version that these terms met."""
     if not terms.seen:
         return
     unknown, oldest = list(sample.response_mask), min(terms.seen, key=lambda version: version.number)

@@ -6,7 +6,7 @@ trainer has gone back to a checkpoint.
 
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -15,7 +15,7 @@ from bridge.versions import Version
 from rollout.buffers.buffer import Buffer
 from rollout.explorer import Batch, Position
 from rollout.sample import Sample
-from rollout.validation import trained_versions
+from rollout.validation import Bound, trained_versions
 
 FORMAT_VERSION = 1
 RECORDS_AT_ONCE = 16
@@ -28,7 +28,7 @@ class Bookmark(BaseModel):
     batch: str = ""
     """The last one trained on."""
     ancestry: dict[str, int] = {}
-    """For each earlier lineage, the last version from which these weights descend."""
+    """As in `Bound`."""
 
 
 class _Record(BaseModel):
@@ -46,7 +46,7 @@ class Filled(_Record):
 
     kind: Literal["step"] = "step"
     batch: str
-    model: str
+    run: dict[str, Any]
     groups: int
     versions: list[Version]
     metrics: dict[str, Any]
@@ -57,17 +57,12 @@ class Start(_Record):
     """A trainer has started, and published the version of its bookmark."""
 
     kind: Literal["start"] = "start"
-    lineage: str
-    model: str
-    max_staleness: int
+    run: dict[str, Any]
+    bound: Bound
     bookmark: Bookmark
 
     def accepts(self, filled: Filled, step: int) -> bool:
-        def usable(lineage: str, number: int) -> bool:
-            ancestor = lineage == self.lineage or number <= self.bookmark.ancestry.get(lineage, 0)
-            return ancestor and step - 1 - number <= self.max_staleness
-
-        return filled.position.step == step and all(usable(*version) for version in filled.versions)
+        return filled.position.step == step and self.bound.admits(filled.versions, step)
 
 
 class Published(_Record):
@@ -75,25 +70,33 @@ class Published(_Record):
     version: Version
 
 
-Record = Played | Filled | Start | Published
+class Finished(_Record):
+    """The trainer has saved its last step, and will need none of them again."""
+
+    kind: Literal["finish"] = "finish"
+    step: int
+
+
+News = Filled | Start | Published | Finished
+Record = Played | News
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
 class Exchange:
-    def __init__(self, buffer: Buffer, model: str) -> None:
-        """`model` stands for the model's architecture and tokenizer, which all who share a buffer must have."""
-        self._buffer, self.model = buffer, model
+    def __init__(self, buffer: Buffer, run: dict[str, Any]) -> None:
+        """`run` has the settings in which all who share a buffer must agree."""
+        self._buffer, self.run = buffer, run
         self._unread: list[dict[str, Any]] = []
         self._groups: list[Played] = []
 
-    def tell(self, record: Start | Published) -> None:
+    def tell(self, record: Start | Published | Finished) -> None:
         self._buffer.write([record.model_dump()])
 
     async def put(self, batch: Batch) -> None:
         name = uuid.uuid4().hex
         filled = Filled(
             batch=name,
-            model=self.model,
+            run=self.run,
             groups=len(batch.groups),
             versions=sorted(set(trained_versions(batch.samples))),
             metrics=batch.metrics,
@@ -102,7 +105,7 @@ class Exchange:
         groups = (dict(Played(batch=name, samples=[s.to_dict() for s in group])) for group in batch.groups)
         await self._buffer.write_async([*groups, filled.model_dump()])
 
-    def news(self) -> Iterator[Filled | Start | Published]:
+    def news(self) -> Iterator[News]:
         """The records that are there now, from where the last call was left."""
         while self._unread or (more := self._buffer.read(RECORDS_AT_ONCE)):
             self._unread = self._unread or more
@@ -127,27 +130,39 @@ class Exchange:
             record = _RECORD.validate_python(fields)
         except ValidationError:
             raise UserError(f"The buffer holds a record that no run wrote: {fields!r:.200}. Use a new one.") from None
-        if isinstance(record, Filled | Start) and record.model != self.model:
-            raise UserError("The buffer belongs to a run with another model. Give each run a buffer of its own.")
+        if isinstance(record, Filled | Start):
+            for name in (name for name in record.run if record.run[name] != self.run.get(name)):
+                theirs, ours = record.run[name], self.run.get(name)
+                raise UserError(
+                    f"The buffer belongs to a run with {name} = {theirs}, not {ours}. Use a new buffer.url."
+                )
         return record
 
 
-def catch_up(records: Iterable[Filled | Start | Published], start: Start) -> tuple[Start, Version | None, Position]:
-    """From all of a buffer's records: the newest trainer, its newest version, and where exploring goes on.
+class Standing(NamedTuple):
+    trainer: Start
+    """The newest."""
+    version: Version | None
+    finished: int
+    position: Position
+    """Where exploring goes on."""
 
-    `start` stands in for a trainer, if none has written to the buffer.
-    """
+
+def catch_up(records: Iterable[News], start: Start) -> Standing:
+    """From all of a buffer's records. `start` stands in for a trainer, if none has written to it."""
     steps: list[Filled] = []
-    version = None
+    version, finished = None, 0
     for record in records:
         if isinstance(record, Filled):
             steps.append(record)
         elif isinstance(record, Start):
-            start, version = record, Version(record.lineage, record.bookmark.position.step)
-        else:
+            start, version, finished = record, Version(record.bound.lineage, record.bookmark.position.step), 0
+        elif isinstance(record, Published):
             version = record.version
+        else:
+            finished = record.step
     trained = next((n for n, filled in enumerate(steps, 1) if filled.batch == start.bookmark.batch), 0)
     position = start.bookmark.position
     for filled in steps[trained:]:
         position = filled.position if start.accepts(filled, position.step + 1) else position
-    return start, version, position
+    return Standing(start, version, finished, position)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from typing import Any
 
 from bridge.errors import UserError
 from bridge.versions import Version
@@ -11,6 +12,7 @@ from rollout import background
 from rollout.buffers import MEMORY, open_buffer
 from rollout.exchange import Bookmark, Exchange, Filled, Published, Start, catch_up
 from rollout.explorer import Batch, Explorer, Position
+from rollout.validation import Bound
 
 OnWait = Callable[[str], None]  # Is told what is being waited for, and may raise.
 
@@ -19,24 +21,24 @@ class Experience:
     def __init__(
         self,
         url: str,
-        model: str,
+        run: dict[str, Any],
         max_staleness: int,
         bookmark: Bookmark,
         last: int,
-        explorer_at: Callable[[Position], Explorer] | None,
+        explorer_at: Callable[[Position, Bound], Explorer] | None,
     ) -> None:
         """Without `explorer_at`, another program fills the buffer."""
         self.bookmark, self._url, self._last, self._explorer_at = bookmark, url, last, explorer_at
         self._max_staleness, self._stack = max_staleness, ExitStack()
-        self._exchange = self._open(model)
+        self._exchange = self._open(run)
         if not any(isinstance(r, Filled) and r.batch == bookmark.batch for r in self._exchange.news()):
-            self._exchange = self._open(model)  # The buffer is newer than the checkpoint, so all of it is news.
+            self._exchange = self._open(run)  # The buffer is newer than the checkpoint, so all of it is news.
         self._start: Start | None = None
         self._explorer: Explorer | None = None
         self._exploring: Future[None] | None = None
 
-    def _open(self, model: str) -> Exchange:
-        return Exchange(self._stack.enter_context(open_buffer(self._url)), model)
+    def _open(self, run: dict[str, Any]) -> Exchange:
+        return Exchange(self._stack.enter_context(open_buffer(self._url)), run)
 
     def publish(self, version: Version) -> None:
         """Lets exploring go on to the steps that this version admits."""
@@ -45,19 +47,18 @@ class Experience:
         else:
             self._exchange.tell(Published(version=version))
         if self._explorer:
-            self._explorer.version = version
+            self._explorer.advance(version)
         ancestry = self.bookmark.ancestry | {version.lineage: version.number}
         self.bookmark = self.bookmark.model_copy(update={"ancestry": ancestry})
 
     def _begin(self, version: Version) -> None:
-        model = self._exchange.model
-        self._start = Start(
-            lineage=version.lineage, model=model, max_staleness=self._max_staleness, bookmark=self.bookmark
-        )
+        bound = Bound(max_staleness=self._max_staleness, lineage=version.lineage, ancestry=self.bookmark.ancestry)
+        self._start = Start(run=self._exchange.run, bound=bound, bookmark=self.bookmark)
         self._exchange.tell(self._start)
         if self._explorer_at:
-            self._explorer = self._explorer_at(catch_up(self._open(model).news(), self._start)[2])
-            self._explorer.version = version
+            position = catch_up(self._open(self._exchange.run).news(), self._start).position
+            self._explorer = self._explorer_at(position, bound)
+            self._explorer.advance(version)
             work = self._explorer.run(self._last, self._exchange.put)
             self._exploring = self._stack.enter_context(background.running(work))
 

@@ -7,7 +7,7 @@ while the next steps keep the servers busy.
 
 import asyncio
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -20,12 +20,13 @@ from bridge.versions import Version
 from rollout import background, hooks, plugins
 from rollout.args import Args
 from rollout.data.sets import Mixture
+from rollout.episode import cover_with_versions
 from rollout.failures import FailureWatch, count_failures
 from rollout.feed import DataSource, Feed, FeedState, Packed, pack_group, unpack_group
-from rollout.groups import flattened, play_group
+from rollout.groups import as_groups, flattened, play_group, score_together
 from rollout.sample import Group, Sample, episode_rewards
-from rollout.terms import on_terms
-from rollout.validation import Limits, staleness, validated
+from rollout.terms import Terms, on_terms
+from rollout.validation import Bound, Limits, trained_versions, validated
 
 log = logging.getLogger(__name__)
 
@@ -61,38 +62,42 @@ class _Filling:
 
 
 class Explorer:
-    """Lives on the background loop. `version` may be set from any thread."""
+    """Lives on the background loop, but `advance` and `activity` may be called from any thread."""
 
-    def __init__(self, args: Args, mixture: Mixture, limits: Limits, start: Position, on_policy: bool = True) -> None:
-        """Without `on_policy` there is no trainer to wait for, and any weights will do."""
-        self.version: Version | None = None
-        self._args, self._mixture, self._limits, self._start, self._on_policy = args, mixture, limits, start, on_policy
+    def __init__(self, args: Args, mixture: Mixture, limits: Limits, start: Position, bound: Bound | None) -> None:
+        """Without a `bound` there is no trainer to wait for, and any weights will do."""
+        self._args, self._mixture, self._limits, self._start, self._bound = args, mixture, limits, start, bound
+        self._version: Version | None = None
         self._fillings: dict[int, _Filling] = {}
         self._waiting = [unpack_group(group) for group in start.waiting]
         self._failures = FailureWatch(args.max_failed_share)
         self._in_order = asyncio.Lock()
         self._warned_short = False
 
+    def advance(self, published: Version | None) -> None:
+        self._version = self._args.servers.newest = published
+
     def activity(self) -> str:
         """What the next batch is waiting for."""
         for step, filling in list(self._fillings.items())[:1]:
             return self._args.servers.obstacle() or f"the groups of step {step} ({len(filling.kept)}/{filling.wanted})"
-        return f"the trainer to publish version {self.version.number + 1 if self.version else 1}"
+        return f"the trainer to publish version {self._version.number + 1 if self._version else 1}"
 
     def _oldest_allowed(self, step: int) -> int:
-        return max(0, step - 1 - self._args.max_staleness) if self._on_policy else 0
+        return max(0, step - 1 - self._bound.max_staleness) if self._bound else 0
 
     async def run(self, last: int, deliver: Callable[[Batch], Awaitable[None]]) -> None:
         """Deliver every step up to `last`, in order."""
         args, admitted = self._args, self._start.step
         self._feed = await plugins.call(Feed, args, self._mixture)
         await plugins.call(self._feed.load, self._start.step, self._start.feed)
+        self._source = DataSource(self._feed)
         most = args.max_concurrent_episodes // (args.prompts_per_step * args.n_samples_per_prompt) + SPARE_STEPS
         fills: deque[asyncio.Task[None]] = deque()
         try:
             for step in range(self._start.step + 1, last + 1):
                 while not (fills and fills[0].done()):
-                    published = self.version.number if self.version else 0
+                    published = self._version.number if self._version else 0
                     if admitted < last and len(fills) < most and self._oldest_allowed(admitted + 1) <= published:
                         admitted += 1
                         self._fillings[admitted] = _Filling(args.prompts_per_step)
@@ -109,18 +114,27 @@ class Explorer:
 
     async def _fill(self, step: int) -> None:
         args, filling = self._args, self._fillings[step]
-        floor = self.version and Version(self.version.lineage, self._oldest_allowed(step))
-        with on_terms(version=floor, temperature=args.temperature):
+        floor = self._version and Version(self._version.lineage, self._oldest_allowed(step))
+        with on_terms(version=floor, temperature=args.temperature, plays=Counter()) as terms:
             if path := args.rollout_function_path:
-                async with self._in_order:
-                    with plugins.blamed(path):
-                        given = await hooks.call_rollout_function(path, args, step, DataSource(self._feed, step), False)
-                        groups = [flattened(group) for group in getattr(given, "samples", given)]
-                await background.together(self._judge(filling, n, group) for n, group in enumerate(groups))
-                return
-            if not (drawn := await self._draw(step, filling.wanted)):
+                groups = await self._ask_rollout_function(path, step, terms)
+                await background.together(self._judge(filling, *each) for each in enumerate(groups))
+            elif drawn := await self._draw(step, filling.wanted):
+                await background.together(self._fill_place(step, *each) for each in drawn)
+            else:
                 raise UserError(f"{args.data_source_path} gave no samples for step {step}.")
-            await background.together(self._fill_place(step, *each) for each in drawn)
+
+    async def _ask_rollout_function(self, path: str, step: int, terms: Terms) -> list[Group]:
+        async with self._in_order:
+            with plugins.blamed(path):
+                self._source.step = step
+                given = await hooks.call_rollout_function(path, self._args, step, self._source, False)
+                groups = as_groups(getattr(given, "samples", given))
+                for sample in flattened(groups):
+                    cover_with_versions(sample, terms)
+        if self._args.group_rm:
+            return await background.together(score_together(self._args, group, False) for group in groups)
+        return groups
 
     async def _draw(self, step: int, n: int) -> list[tuple[int, Group]]:
         filling = self._fillings[step]
@@ -153,7 +167,7 @@ class Explorer:
         stale = offered - len(self._waiting)
         groups = _numbered(await hooks.take_waiting(args, step, self._waiting))
         await hooks.filter_samples(args, groups)
-        await hooks.post_process(args, flattened(groups))
+        await hooks.post_process(args, groups)
         groups = [validated(group, self._limits) for group in groups]
         fresh = self._fresh(groups, step)
 
@@ -174,8 +188,9 @@ class Explorer:
         return Batch(fresh, metrics, Position(step=step, feed=feed, waiting=list(map(pack_group, self._waiting))))
 
     def _fresh(self, groups: list[Group], step: int) -> list[Group]:
-        """Only a hook can bring a group that is too old."""
-        return [g for g in groups if not self._on_policy or staleness(g, step) <= self._args.max_staleness]
+        """Only a hook can bring a group that is too old, or from other weights. Until a trainer starts, none is."""
+        bound = self._version and self._bound
+        return [group for group in groups if not bound or bound.admits(trained_versions(group), step)]
 
 
 def _numbered(groups: list[Group]) -> list[Group]:

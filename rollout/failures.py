@@ -48,6 +48,7 @@ class FailureWatch:
     def __init__(self, most_share: float) -> None:
         self._most_share, self._warned = most_share, False
         self._earlier: deque[bool] = deque(maxlen=LEAST_EPISODES)
+        self._unscored = 0
 
     def check(self, samples: Sequence[Sample]) -> None:
         """Takes all that one step or evaluation played."""
@@ -60,3 +61,6 @@ class FailureWatch:
             if not self._warned:
                 log.warning("An episode failed. Later ones are only counted. This one%s", _describe(first))
                 self._warned = True
+        self._unscored = 0 if any(sample.reward is not None for sample in samples) else self._unscored + len(outcomes)
+        if self._unscored >= LEAST_EPISODES and not first:
+            raise UserError(f"None of the last {self._unscored} episodes has a reward. Does the function return one?")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import threading
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -17,6 +18,8 @@ from rollout.data.prompts import encode_prompt
 from rollout.data.sets import Mixture
 from rollout.groups import flattened
 from rollout.sample import Group, Sample, to_json
+
+log = logging.getLogger(__name__)
 
 Packed = list[dict[str, Any]]
 
@@ -48,6 +51,7 @@ class Feed:
         self._lock = threading.RLock()
         self._taken, self._returned = 0, list[Group]()
         self._lent: dict[int, list[Packed]] = {}  # By step, as they were before they were played.
+        self._warned = False
         self.custom: Any = None
         if path := args.data_source_path:
             with plugins.blamed(path):
@@ -73,6 +77,10 @@ class Feed:
             sample.index = sample.index if numbered else index
             sample.group_index = number if sample.group_index is None else sample.group_index
             sample.tokens = sample.tokens or (encode_prompt(self._args, sample) if sample.prompt else [])
+        values = [[sample.label, sample.metadata] for sample in group[:1]]
+        if not self._warned and repr(json.loads(to_json(values))) != repr(values):
+            log.warning("A resumed run will have its unfinished samples as JSON, which changes %.200r.", values[0])
+            self._warned = True
         return group
 
     def take(self, step: int, n: int) -> list[Group]:
@@ -109,17 +117,17 @@ class Feed:
 
 
 class DataSource:
-    """The feed, as one step's rollout function sees it."""
+    """The feed, as a rollout function sees it. What it takes counts as finished with the step that is being filled."""
 
-    def __init__(self, feed: Feed, step: int) -> None:
-        self._feed, self._step = feed, step
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self.step = feed, 0
 
     def get_samples(self, n: int) -> list[Group]:
-        return self._feed.take(self._step, n)
+        return self._feed.take(self.step, n)
 
     def add_samples(self, groups: Sequence[Group]) -> None:
         """They are handed out again before any new ones."""
-        self._feed.give_back(self._step, groups)
+        self._feed.give_back(self.step, groups)
 
     def __getattr__(self, name: str) -> Any:
         if self._feed.custom is None:

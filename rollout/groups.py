@@ -1,13 +1,13 @@
 """Plays the samples of one prompt to their end, and scores them as a group where that is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from bridge.errors import UserError
 from rollout import background
 from rollout.args import Args
-from rollout.episode import FINISHED, contained, generate_and_rm, in_time
+from rollout.episode import FINISHED, contained, generate_and_rm, in_time, make_siblings
 from rollout.failures import failed
 from rollout.rewards.scoring import ask_about_group, score
 from rollout.sample import Group, Sample, episode_rewards
@@ -30,6 +30,21 @@ def flattened(samples: Any) -> Group:
     return [sample for each in samples for sample in flattened(each)]
 
 
+def as_groups(given: Iterable[Any]) -> list[Group]:
+    """What a rollout function gives: groups, perhaps with lists of siblings in them, or samples with a group_index."""
+    groups: dict[Any, Group] = {}
+    for position, item in enumerate(given):
+        if isinstance(item, Sample):
+            if item.group_index is None:
+                raise TypeError("It must give a list for each group, or samples that have a group_index.")
+            groups.setdefault(item.group_index, []).append(item)
+            continue
+        groups["listed", position] = flattened(item)
+        for siblings in (each for each in item if not isinstance(each, Sample)):
+            make_siblings(flattened(siblings))
+    return list(groups.values())
+
+
 async def _play_out(args: Args, sample: Sample, params: Mapping[str, Any], evaluation: bool, left: int) -> Group:
     """An episode that comes back ABORTED goes on, or without `partial_rollout` starts again."""
     untouched = replace(sample, tokens=list(sample.tokens), metadata=dict(sample.metadata))
@@ -44,7 +59,7 @@ async def _play_out(args: Args, sample: Sample, params: Mapping[str, Any], evalu
     return flattened([await _play_out(args, each, params, evaluation, left - 1) for each in again])
 
 
-async def _score_together(args: Args, group: Group, evaluation: bool) -> Group:
+async def score_together(args: Args, group: Group, evaluation: bool) -> Group:
     members = [sample for sample in group if sample.status in FINISHED]
     wanting = [sample.status in FINISHED and sample.reward is None for sample in group]
     if not any(wanting):
@@ -65,4 +80,4 @@ async def _score_together(args: Args, group: Group, evaluation: bool) -> Group:
 async def play_group(args: Args, group: Group, params: Mapping[str, Any], evaluation: bool) -> Group:
     plays = (_play_out(args, sample, params, evaluation, MOST_RESUMPTIONS) for sample in group)
     played = flattened(await background.together(plays))
-    return await _score_together(args, played, evaluation) if args.group_rm else played
+    return await score_together(args, played, evaluation) if args.group_rm else played

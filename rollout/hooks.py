@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterable
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from bridge.errors import UserError
@@ -12,7 +14,7 @@ from rollout.episode import in_time
 from rollout.failures import failed
 from rollout.groups import flattened
 from rollout.rewards.scoring import check_reward
-from rollout.sample import Group, Sample
+from rollout.sample import Group, episode_rewards
 
 SIGNATURES = {
     "rollout_function_path": ("args", "step", "data_source", "evaluation"),
@@ -55,19 +57,25 @@ async def call_rollout_function(path: str, args: Args, step: int, source: Any, e
     return await plugins.call(function, args, step, source, *([] if keywords else [evaluation]), **keywords)
 
 
+def _scored(group: Group) -> Group:
+    return [sample for sample in group if sample.reward is not None]
+
+
 async def filter_group(args: Args, group: Group) -> tuple[Group, bool]:
     """The group, which has failed if the filter did, and whether to keep it."""
     if not args.dynamic_sampling_filter_path:
         return group, True
+    if not (scored := _scored(group)):
+        return group, False
     try:
         verdict = await in_time(
-            args, plugins.call(plugins.load_function(args.dynamic_sampling_filter_path), args, group)
+            args, plugins.call(plugins.load_function(args.dynamic_sampling_filter_path), args, scored)
         )
         if verdict is None:
             raise TypeError("The dynamic sampling filter must return true or false, not None.")
         return group, bool(getattr(verdict, "keep", verdict))
     except Exception as error:
-        return [failed(sample, error) for sample in group], False
+        return [sample if sample.reward is None else failed(sample, error) for sample in group], False
 
 
 async def take_waiting(args: Args, step: int, waiting: list[Group]) -> list[Group]:
@@ -86,18 +94,23 @@ async def take_waiting(args: Args, step: int, waiting: list[Group]) -> list[Grou
 async def filter_samples(args: Args, groups: list[Group]) -> None:
     if path := args.rollout_sample_filter_path:
         with plugins.blamed(path):
-            await plugins.call(plugins.load_function(path), args, groups)
+            await plugins.call(plugins.load_function(path), args, list(filter(None, map(_scored, groups))))
 
 
-async def post_process(args: Args, samples: list[Sample]) -> None:
-    """The hook sees only scored samples."""
-    scored = [sample for sample in samples if sample.reward is not None]
-    if scored and (path := args.custom_reward_post_process_path):
+def _filled(group: Group) -> Group:
+    """Hooks reshape the rewards by the size of a group, so an unscored sample has a stand-in with the group's mean."""
+    if not (rewards := episode_rewards(group)):
+        return []
+    return [replace(sample, reward=fmean(rewards)) if sample.reward is None else sample for sample in group]
+
+
+async def post_process(args: Args, groups: list[Group]) -> None:
+    if (path := args.custom_reward_post_process_path) and (samples := flattened(list(map(_filled, groups)))):
         with plugins.blamed(path):
-            rewards, advantages = await plugins.call(plugins.load_function(path), args, scored)
-            if not len(rewards) == len(advantages) == len(scored):
-                raise ValueError(f"It gave {len(rewards)} rewards and {len(advantages)} advantages for {len(scored)}.")
-            for sample, reward, advantage in zip(scored, rewards, advantages, strict=True):
+            rewards, advantages = await plugins.call(plugins.load_function(path), args, samples)
+            if not len(rewards) == len(advantages) == len(samples):
+                raise ValueError(f"It gave {len(rewards)} rewards and {len(advantages)} advantages for {len(samples)}.")
+            for sample, reward, advantage in zip(samples, rewards, advantages, strict=True):
                 sample.advantage = float(advantage)
                 if not isinstance(reward, dict) and reward != sample.total_reward:
                     sample.reward = float(reward)

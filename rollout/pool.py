@@ -14,6 +14,7 @@ import grpc
 from bridge.errors import UserError
 from bridge.network import Services, check_address, open_async_channel
 from bridge.security import token_metadata
+from bridge.versions import Version
 from rollout import background
 from rollout.request import Generation, Request, UnusableReply
 from rollout.terms import current_terms
@@ -51,6 +52,8 @@ class ServerPool(RegistryServiceServicer):
         self, addresses: Iterable[str] = (), balanced: bool = False, limit: int | None = None, partial: bool = True
     ) -> None:
         """`limit` bounds prompt and response together. With `partial`, a cut response goes on from where it was."""
+        self.newest: Version | None = None
+        """Demanded of a request that has lost its terms, as one from a plugin's own thread does."""
         connections = range(BALANCER_CONNECTIONS if balanced else 1)
         self._servers = {check_address(address): [_Server(address) for _ in connections] for address in addresses}
         self._limit, self._partial, self._may_join = limit, partial, False
@@ -94,7 +97,7 @@ class ServerPool(RegistryServiceServicer):
             raise UserError(f"There is no model named {model!r}. Leave it out, for the one that is being trained.")
         if not (self._servers or self._may_join):
             raise UserError('There is no server to generate with. Give Args(servers=["HOST:PORT"]).')
-        request = Request(tokens, sampling_params, current_terms(), self._limit)
+        request = Request(tokens, sampling_params, current_terms(self.newest), self._limit)
         # A channel belongs to one event loop, and the caller may be on any.
         return await asyncio.wrap_future(background.submit(self._complete(request)))
 

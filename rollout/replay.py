@@ -26,6 +26,8 @@ def read_samples(file: Path, limits: Limits | None = None) -> list[Sample]:
                     samples.append(Sample.from_dict(json.loads(text)))
                     if limits:
                         check_sample(samples[-1], limits)
+            except json.JSONDecodeError as error:
+                raise UserError(f"{file}, line {number}, column {error.colno}: {error.msg}.") from None
             except ValueError as error:
                 raise UserError(f"{file}, line {number}: {error}") from None
     return samples

@@ -7,7 +7,7 @@ from typing import Any
 from bridge.errors import suggestion
 from bridge.versions import Version, from_wire, to_wire
 from rollout.sample import LogProbs, VersionSpan, joined
-from rollout.terms import Terms, derive_seed
+from rollout.terms import CONTINUATION, TURN, Terms, derive_seed
 from rollout.v1 import rollout_pb2 as wire
 
 FINISH_REASONS = {wire.FINISH_REASON_STOP: "stop", wire.FINISH_REASON_LENGTH: "length"}
@@ -47,7 +47,7 @@ def _sampling(params: Mapping[str, Any], terms: Terms) -> wire.SamplingParams:
             )
     # vLLM starts each request's random stream afresh, so a seed used twice would tie later tokens to earlier ones.
     if terms.seed is not None:
-        params.setdefault("seed", derive_seed(terms.seed, terms.requests) if terms.requests else terms.seed)
+        params.setdefault("seed", derive_seed(terms.seed, TURN, terms.requests) if terms.requests else terms.seed)
     terms.requests += 1
     return wire.SamplingParams(**params)
 
@@ -77,7 +77,7 @@ class Request:
         if terms.version:
             (request.exact_version if terms.exact else request.min_version).CopyFrom(to_wire(terms.version))
         if self._earlier and self._sampling.HasField("seed"):
-            request.sampling.seed = derive_seed(self._sampling.seed, self._earlier)
+            request.sampling.seed = derive_seed(self._sampling.seed, CONTINUATION, self._earlier)
         return request
 
     def receive(self, reply: wire.GenerateResponse) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -38,6 +39,8 @@ class LogProbs(list[float]):
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Sample):
+        return value.to_dict()
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -113,7 +116,8 @@ class Sample:
             raise ValueError(f"Got {len(log_probs)} logprobs for {len(tokens)} tokens.")
         if isinstance(log_probs, LogProbs):
             self.weight_versions = joined(self.weight_versions, log_probs.weight_versions, self.response_length)
-        earlier = self.rollout_log_probs or [0.0] * self.response_length
+        # Making up logprobs for earlier tokens that are trained would bias their ratios. Validation refuses NaN.
+        earlier = self.rollout_log_probs or [math.nan if trained else 0.0 for trained in self.response_mask]
         self.loss_mask = self.response_mask + [int(log_probs is not None)] * len(tokens)
         self.rollout_log_probs = [*earlier, *([0.0] * len(tokens) if log_probs is None else log_probs)]
         self.tokens = [*self.tokens, *tokens]

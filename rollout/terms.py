@@ -1,5 +1,6 @@
 """The terms on which an episode's requests are made. They travel in a context variable, past any plugin."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,10 @@ class Terms:
     group: Hashable = None
     """Requests with the same one go to the same server, and share its prefix cache."""
     seed: int | None = None
+    given: tuple[str, list[int]] | None = None
+    """The episode's prompt, as JSON, and the tokens that it came with."""
+    plays: Counter[int] = field(default_factory=Counter)
+    """How often each index has been played in this step, so that a repeat has another seed."""
 
     requests: int = field(default=0, init=False)
     queued: set[object] = field(default_factory=set, init=False)
@@ -33,8 +38,8 @@ class Terms:
 _current: ContextVar[Terms] = ContextVar("terms")
 
 
-def current_terms() -> Terms:
-    return _current.get(None) or Terms()
+def current_terms(otherwise: Version | None = None) -> Terms:
+    return _current.get(None) or Terms(otherwise)
 
 
 @contextmanager
@@ -44,6 +49,10 @@ def on_terms(**changes: Any) -> Iterator[Terms]:
         yield terms
     finally:
         _current.reset(token)
+
+
+# Keep apart the seeds that follow from one seed for different reasons.
+TURN, CONTINUATION, REPEAT = 1, 2, 3
 
 
 def derive_seed(*causes: int) -> int:

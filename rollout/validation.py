@@ -6,14 +6,32 @@ from itertools import compress
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from bridge.versions import Version
 from rollout.failures import failed, has_failed
-from rollout.sample import Group, Sample, episodes
+from rollout.sample import Group, Sample, episodes, to_json
 
 
 class Limits(NamedTuple):
     vocabulary: int
     context: int
+
+
+class Bound(BaseModel):
+    """Which weights may have sampled a trained token."""
+
+    max_staleness: int
+    lineage: str = ""
+    ancestry: dict[str, int] = {}
+    """For each earlier lineage, the last version from which this one descends. All descend from version 0."""
+
+    def admits(self, versions: Iterable[Version], step: int) -> bool:
+        return all(
+            (lineage == self.lineage or number <= self.ancestry.get(lineage, 0))
+            and step - 1 - number <= self.max_staleness
+            for lineage, number in versions
+        )
 
 
 def check_sample(sample: Sample, limits: Limits) -> None:
@@ -34,14 +52,16 @@ def check_sample(sample: Sample, limits: Limits) -> None:
         raise ValueError(f"tokens has an id outside the model's vocabulary of {limits.vocabulary}.")
     if any(mask[max(0, limits.context - (len(sample.tokens) - length)) :]):
         raise ValueError(f"It has tokens to train on beyond the context of {limits.context}.")
-    if not all(map(math.isfinite, compress(sample.rollout_log_probs or (), mask))):
-        raise ValueError("rollout_log_probs has a value that is not finite.")
+    for name in ("rollout_log_probs", "teacher_log_probs"):
+        if not all(-math.inf < value < 1e-3 for value in compress(getattr(sample, name) or (), mask)):
+            raise ValueError(f"{name} has a value that is missing, positive or not finite.")
 
 
 def _checked(sample: Sample, limits: Limits) -> Sample:
     try:
         plain = Sample.from_dict(sample.to_dict())
         check_sample(plain, limits)
+        to_json([plain.prompt, plain.label, plain.metadata])
         return plain
     except (ValueError, TypeError) as error:
         # Only what identifies it is kept, since the rest may be of any type.

@@ -3,16 +3,16 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import wait
 from pathlib import Path
 
 from bridge.errors import UserError
 from bridge.network import dialable, split_address
 from rollout import background, plugins
 from rollout.buffers import MEMORY, open_buffer
-from rollout.exchange import Bookmark, Exchange, Published, Start, catch_up
+from rollout.exchange import Bookmark, Exchange, Finished, Published, Start, catch_up
 from rollout.experience import OnWait
 from rollout.explorer import Batch
+from rollout.validation import Bound
 from tandem.config import RunConfig
 from tandem.fleet import fleet
 from tandem.inputs import Inputs
@@ -60,7 +60,7 @@ def _fill_folder(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
         run.rewind(position.step)
         run.write_config(config)
         progress.step, record = position.step, Recorder(inputs, run, progress)
-        explorer = inputs.explorer_at(position, on_policy=False)
+        explorer = inputs.explorer_at(position, None)
 
         def write(batch: Batch, metrics: dict[str, object]) -> None:
             run.write_samples("rollouts", batch.position.step, batch.samples)
@@ -84,15 +84,16 @@ def _fill_buffer(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
 
 
 def _serve_one_trainer(inputs: Inputs, progress: Progress, on_wait: OnWait) -> bool:
-    """True once the last step is written, and false if a trainer starts before that."""
-    staleness = inputs.config.rollout.max_staleness
+    """False if a trainer starts. True once all steps are written, and any trainer has finished with them."""
+    own = Bound(max_staleness=inputs.config.rollout.max_staleness)
     with open_buffer(inputs.config.buffer.url) as buffer:
-        exchange = Exchange(buffer, inputs.model_digest)
-        nobody = Start(lineage="", model=exchange.model, max_staleness=staleness, bookmark=Bookmark())
-        trainer, version, position = catch_up(exchange.news(), nobody)
-        inputs.args.max_staleness = min(staleness, trainer.max_staleness)
-        explorer = inputs.explorer_at(position)
-        explorer.version, progress.step = version, position.step
+        exchange = Exchange(buffer, inputs.identity)
+        nobody = Start(run=exchange.run, bound=own, bookmark=Bookmark())
+        trainer, version, finished, position = catch_up(exchange.news(), nobody)
+        staleness = min(own.max_staleness, trainer.bound.max_staleness)
+        explorer = inputs.explorer_at(position, trainer.bound.model_copy(update={"max_staleness": staleness}))
+        explorer.advance(version)
+        progress.step = position.step
 
         async def write(batch: Batch, metrics: dict[str, object]) -> None:
             await exchange.put(batch)
@@ -100,13 +101,16 @@ def _serve_one_trainer(inputs: Inputs, progress: Progress, on_wait: OnWait) -> b
 
         with background.running(explorer.run(inputs.steps, _timed(write))) as exploring:
             while True:
-                done = wait([exploring], POLL_SECONDS).done
+                done = exploring.done()
                 for record in exchange.news():
                     if isinstance(record, Start):
                         return False
                     if isinstance(record, Published):
-                        explorer.version = record.version
+                        explorer.advance(record.version)
+                    finished = record.step if isinstance(record, Finished) else finished
                 if done:
                     exploring.result()
-                    return True
-                on_wait(explorer.activity())
+                    if trainer is nobody or finished >= inputs.steps:
+                        return True
+                on_wait("the trainer to finish, since it may need steps again" if done else explorer.activity())
+                time.sleep(POLL_SECONDS)

@@ -2,8 +2,10 @@
 
 import logging
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
@@ -14,7 +16,7 @@ from rollout.data.sets import Mixture, PromptSet
 from rollout.evaluation import Evaluator
 from rollout.explorer import Explorer, Position
 from rollout.hooks import check_plugins
-from rollout.validation import Limits
+from rollout.validation import Bound, Limits
 from tandem.config import RunConfig
 
 log = logging.getLogger(__name__)
@@ -38,11 +40,18 @@ class Inputs:
         template = read_template(self.config.model)
         return read_companions(self.model.path) | ({CHAT_TEMPLATE: template.encode()} if template else {})
 
-    @property
-    def model_digest(self) -> str:
-        """The same on every machine, wherever the model is kept."""
-        sizes = self.architecture.model_dump_json(include={"vocab_size", "hidden_size", "num_hidden_layers"})
-        return xxh3_128_hexdigest(sizes.encode() + self.files.get("tokenizer.json", b""))
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What makes samples this run's. It is the same on every machine, wherever the files are kept."""
+        config, norms = self.config, sorted(name for name, shape in self.model.shapes.items() if len(shape) == 1)
+        bits = [self.files.get("tokenizer.json", b""), *(self.model.read(name).tobytes() for name in norms)]
+        return {
+            "model": xxh3_64_hexdigest(b"".join(bits)),
+            "seed": config.seed,
+            "tasks": [Path(str(each.path)).name for each in config.data.all_sets().values()],
+            "reward": Path(config.rollout.custom_rm_path or config.rollout.rm_type or "").name,
+            "rollout.temperature": config.rollout.temperature,
+        }
 
     @cached_property
     def args(self) -> Args:
@@ -87,5 +96,5 @@ class Inputs:
             raise UserError(f"{tasks} tasks do not fill a step of {size}. Raise trainer.epochs, or set trainer.steps.")
         return tasks // size
 
-    def explorer_at(self, position: Position, on_policy: bool = True) -> Explorer:
-        return Explorer(self.args, self.mixture, self.limits, position, on_policy)
+    def explorer_at(self, position: Position, bound: Bound | None) -> Explorer:
+        return Explorer(self.args, self.mixture, self.limits, position, bound)

@@ -9,9 +9,9 @@ from pathlib import Path
 from bridge import WeightClient
 from bridge.errors import UserError
 from bridge.network import Server, check_exposure, dialable
-from rollout.buffers import MEMORY
+from rollout.buffers import MEMORY, open_buffer
 from rollout.evaluation import Evaluator
-from rollout.exchange import Bookmark
+from rollout.exchange import Bookmark, Exchange, Finished
 from rollout.experience import Experience
 from rollout.replay import Replay
 from rollout.server.gpus import visible_gpus
@@ -76,6 +76,9 @@ def run_job(config: RunConfig, start_servers: bool, replayed: Path | None = None
         else:
             log.info("%s has reached step %d already. Raise trainer.steps to continue it.", run.path, start)
         last = max(start, plan.steps)
+        if not plan.replay:
+            with open_buffer(config.buffer.url) as buffer:
+                Exchange(buffer, plan.inputs.identity).tell(Finished(step=last))
         if run.exported_step != last:
             progress.waiting("the export")
             export_model(Checkpoint(run.checkpoints / str(last)), run.model)
@@ -115,7 +118,7 @@ def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, st
         else:
             explorer_at = inputs.explorer_at if plan.explores else None
             url, staleness = config.buffer.url, config.rollout.max_staleness
-            experience = Experience(url, inputs.model_digest, staleness, bookmark, plan.steps, explorer_at)
+            experience = Experience(url, inputs.identity, staleness, bookmark, plan.steps, explorer_at)
             stack.callback(experience.close)
         precision = Precision.for_backend(config.weights.dtype)
         trainer = Trainer(model, config.trainer, config.algorithm, config.rollout.temperature, precision, saved)

@@ -81,7 +81,7 @@ class SimulatedTrainer:
         self._servers, self._lineage, self._lag, bookmark = servers, lineage, lag, bookmark or Bookmark()
         self.step = bookmark.position.step
         explorer_at = partial(Explorer, args, Numbered(args.n_samples_per_prompt), LIMITS)
-        self.experience = Experience(url, "model", args.max_staleness, bookmark, steps, explorer_at)
+        self.experience = Experience(url, {}, args.max_staleness, bookmark, steps, explorer_at)
         self.publish()
 
     def publish(self):

@@ -15,8 +15,7 @@ SHOWN = [
 
 
 async def play(args: Args, sample: Sample, sampling_params: dict) -> Sample:
-    if not sample.response_length:
-        sample.prompt, sample.tokens = [*SHOWN, {"role": "user", "content": sample.prompt}], []
+    sample.prompt = [*SHOWN, {"role": "user", "content": sample.prompt}]
     for _ in range(MOST_CALLS):
         await generate(args, sample, sampling_params | {"stop": ["="]})
         if sample.status == Sample.Status.TRUNCATED or not (call := CALL.search(sample.response)):

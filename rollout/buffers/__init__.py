@@ -23,7 +23,7 @@ def open_buffer(path_or_url: str | os.PathLike[str] | None = MEMORY) -> Buffer:
     name = MEMORY if path_or_url is None else os.fspath(path_or_url)
     if name in (MEMORY, "memory://", ":memory:"):
         return MemoryBuffer()
-    if "://" not in name and name.endswith((".jsonl", ".json")):
+    if "://" not in name and name.endswith(".jsonl"):
         return JsonlBuffer(Path(name))
     if "://" not in name and not name.endswith((".db", ".sqlite", ".sqlite3")):
         raise UserError(f"{name} is not a buffer. Give {MEMORY}, a .jsonl or .db file, or a database's URL.")

@@ -43,12 +43,15 @@ class JsonlBuffer(Buffer):
             folder = os.open(path.parent, os.O_RDONLY)
             os.fsync(folder)
             os.close(folder)
+        self._inode = path.stat().st_ino
 
     @contextmanager
     def _locked(self, mode: str, lock: int) -> Iterator[IO[bytes]]:
         # A lock belongs to one opening of the file, so this keeps threads apart as well. A kill releases it.
         with self._path.open(mode) as file:
             fcntl.flock(file, lock)
+            if (status := os.fstat(file.fileno())).st_ino != self._inode or status.st_size < self._offset:
+                raise UserError(f"{self._path} was replaced or cut short while it was in use.")
             yield file
 
     def _append(self, lines: list[str]) -> None:

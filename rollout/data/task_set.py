@@ -1,6 +1,7 @@
 """A set of tasks, read once into the cache of `datasets` and from then on mapped from there."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,13 +11,14 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from bridge.errors import UserError, some_of
-from rollout.data.files import Rows, read_rows, reader_of
+from rollout.data.files import Rows, read_rows, reader_of, table_rows
 from rollout.data.settings import SetSettings, is_hub_name
 from rollout.data.tasks import Columns, Task, parse_task
 from rollout.sample import to_json
 
 # Part of each cache's name. Raise it when the same file would give other tasks.
 CACHE_VERSION = 1
+HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ def _datasets() -> Any:
 
 def _pick_split(splits: Any, settings: SetSettings, usual: str) -> str:
     names = [str(name) for name in splits]
-    wanted = settings.split or (names[0] if len(names) == 1 else usual)
+    # Many held-out sets call their only split train, but nothing held out is trained on unasked.
+    wanted = settings.split or (names[0] if len(names) == 1 and names[0] not in HELD_OUT else usual)
     if wanted not in names:
         raise UserError(f"{settings.path} has no split {wanted!r}. Set split to one of {some_of(names, 20)}.")
     return wanted
@@ -66,15 +69,36 @@ def _locate(settings: SetSettings, usual_split: str, column: str) -> tuple[list[
         raise UserError(f"{where if is_hub_name(name) else f'Cannot read the tasks in {name}'}: {error}") from error
     table = loaded[_pick_split(loaded, settings, usual_split)] if isinstance(loaded, dict) else loaded
     files = [Path(file["filename"]) for file in table.cache_files]
-    return files, lambda: ((f"{name}, row {n}", row) for n, row in enumerate(table.with_format(None), 1))
+    return files, lambda: ((f"{name}, {n}", row) for n, row in table_rows(table.with_format("arrow").iter(1024)))
+
+
+def _splits_by_name(folder: Path, asked: str | None) -> dict[str, list[Path]]:
+    """A file belongs to the split that its path names. `datasets` would leave out the other files without a word."""
+    splits: dict[str, list[Path]] = {}
+    for file in sorted(folder.rglob("*")):
+        inner = file.relative_to(folder)
+        if file.is_file() and reader_of(file) and not any(part.startswith(".") for part in inner.parts):
+            words = re.split(r"[^a-z]+", str(inner).lower())
+            splits.setdefault(next((s for s in (asked, *HELD_OUT, "train") if s and s in words), "all"), []).append(
+                file
+            )
+    if not splits:
+        raise UserError(f"{folder} holds no task files.")
+    if "all" in splits and len(splits) > 1:
+        named = next(files[0] for name, files in splits.items() if name != "all")
+        raise UserError(f"{named} is named for a split, and {splits['all'][0]} is not. Rename one, or give a file.")
+    return splits
 
 
 def _locate_in_folder(
     folder: Path, settings: SetSettings, usual_split: str, column: str
 ) -> tuple[list[Path], Callable[[], Rows]]:
-    """`datasets` knows which files make up a split: by their names, or by the folder's README."""
-    splits = _datasets().load_dataset_builder(str(folder), settings.subset).config.data_files
-    files = [Path(file) for file in splits[_pick_split(splits, settings, usual_split)] if reader_of(file)]
+    card = folder / "README.md"
+    if card.is_file() and re.match(rb"---.*\nconfigs:", card.read_bytes(), re.DOTALL):
+        splits = _datasets().load_dataset_builder(str(folder), settings.subset).config.data_files
+    else:
+        splits = _splits_by_name(folder, settings.split)
+    files = [Path(file) for file in splits[_pick_split(splits, settings, usual_split)]]
     return files, lambda: chain.from_iterable(read_rows(file, column) for file in files)
 
 

@@ -4,20 +4,27 @@ import json
 import resource
 import signal
 import sys
+from dataclasses import replace
 
 MEMORY_BYTES = 4 * 2**30
 
 
 def main() -> None:
-    from math_verify import parse, verify
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    # It would take the last letter of 2m or 3c for a unit, and drop it.
+    latex = LatexExtractionConfig(
+        normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+    )
 
     def equal(label: str, answer: str) -> bool:
-        gold, given = (parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (label, answer))
+        gold, given = (parse(f"\\boxed{{{text}}}", [latex], parsing_timeout=None) for text in (label, answer))
         if not verify(gold, given, float_rounding=12, timeout_seconds=None):
             return False
         # Its tolerance is absolute, so it takes any two tiny numbers for equal.
-        if getattr(gold[0], "is_number", False) and getattr(given[0], "is_number", False):
-            first, second = gold[0].doit().evalf(30, chop=False), given[0].doit().evalf(30, chop=False)
+        values = [getattr(parsed[0], "rhs", parsed[0]) for parsed in (gold, given)]
+        if all(getattr(value, "is_number", False) for value in values):
+            first, second = (value.doit().evalf(30) for value in values)
             if first.is_comparable and second.is_comparable and 0 < abs(first) < 1e-6:
                 return bool(abs(first - second) <= 1e-9 * abs(first))
         return True

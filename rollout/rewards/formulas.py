@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from rollout.rewards.answers import plain_digits
 
 
 class _Worker:
@@ -56,10 +59,27 @@ def _compare(label: str, answer: str, seconds: float) -> bool:
     return _own.worker.equal(label, answer, seconds)
 
 
+_TEXT = r"\\(?:text|textbf|mathrm|mbox)\s*\{([^{}]{0,200})\}"
+_UNIT = re.compile(rf"(?:{_TEXT}|(?<=\d) ([a-zA-Z]{{3,}}))(?:\^\{{?\d\}}?)?$")
+_SCALES = ("hundred", "thousand", "million", "billion", "trillion")
+
+
+def _split(formula: str) -> tuple[str, str]:
+    """The formula in a form that Math-Verify reads rightly, and any unit that is written out after it."""
+    formula = re.sub(r"(?<=[\d.])[eE]\+?(-?\d+)$", r"\\times10^{\1}", plain_digits(formula).strip().removesuffix("."))
+    if not (unit := _UNIT.search(formula)):
+        return formula, ""
+    name = unit[1] or unit[2] or ""
+    if not (body := formula[: unit.start()].removesuffix("\\,").rstrip("\\~ ")):
+        return name.strip(), ""
+    return body, re.sub(r"\W", "", name).lower()
+
+
 async def formulas_equal(label: str, answer: str, seconds: float) -> bool:
     """Both are LaTeX. Raises `TimeoutError` after `seconds` of work on them."""
-    if not answer.strip():
+    (label, right_unit), (answer, unit) = _split(label), _split(answer)
+    if not answer or (unit != right_unit and ((unit and right_unit) or (unit or right_unit).startswith(_SCALES))):
         return False
-    return label.strip() == answer.strip() or await asyncio.wrap_future(
-        _threads.submit(_compare, label, answer, seconds)
-    )
+    if label == answer or re.fullmatch(r"[a-zA-Z ]{4,}", label):  # As products, any anagrams would be equal.
+        return label.lower() == answer.lower()
+    return await asyncio.wrap_future(_threads.submit(_compare, label, answer, seconds))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rollout.args import Args
 from rollout.rewards import answers
+from rollout.rewards.choices import chosen_letter
 from rollout.rewards.formulas import formulas_equal
 from rollout.rewards.remote import remote
 from rollout.sample import Sample
@@ -17,7 +18,7 @@ CHOICES = string.ascii_uppercase[:10]
 
 def labels_of(sample: Sample) -> list[str]:
     labels = sample.label if isinstance(sample.label, list) else [sample.label]
-    texts = [format(Decimal(repr(label)), "f") if type(label) is float else str(label) for label in labels]
+    texts = [format(Decimal(repr(label)).normalize(), "f") if type(label) is float else str(label) for label in labels]
     if (
         not labels
         or any(label is None or isinstance(label, dict) for label in labels)
@@ -55,11 +56,14 @@ async def dapo(args: Args, sample: Sample) -> float:
 def _letter_of(label: str, sample: Sample) -> str:
     """A label is a letter, the text of one of `metadata["choices"]`, or a choice's index from 0."""
     label, choices = label.strip(), sample.metadata.get("choices") or []
-    texts = [str(choice).strip() for choice in (choices.values() if isinstance(choices, dict) else choices)]
+    lettered = choices.items() if isinstance(choices, dict) else zip(CHOICES, choices, strict=False)
+    by_text = {str(text).strip(): str(letter).upper() for letter, text in lettered}
     if len(letter := label.strip("(). ").upper()) == 1 and letter in CHOICES:
+        if by_text.get(label, letter) != letter:
+            raise ValueError(f"The label {label!r} is both a letter and the text of choice {by_text[label]}.")
         return letter
-    if label in texts[: len(CHOICES)] and not isinstance(sample.label, int):
-        return CHOICES[texts.index(label)]
+    if label in by_text and not isinstance(sample.label, int):
+        return by_text[label]
     if label.isdecimal() and int(label) < len(CHOICES):
         return CHOICES[int(label)]
     raise ValueError(f"The label {label!r} is not a letter from A to J, an index from 0, or one of the choices.")
@@ -67,19 +71,20 @@ def _letter_of(label: str, sample: Sample) -> str:
 
 async def gpqa(args: Args, sample: Sample) -> float:
     right = [_letter_of(label, sample) for label in labels_of(sample)]
-    return float(answers.chosen_letter(answers.after_thought(sample.response)) in right)
+    return float(chosen_letter(answers.after_thought(sample.response)) in right)
 
 
-def _token_f1(given: list[str], right: list[str]) -> float:
+def _token_f1(reply: str, label: str) -> float:
+    given, right = answers.squad_words(reply), answers.squad_words(label)
+    if not right:  # It was an article, or punctuation.
+        return float(reply.strip(" .\n").lower() == label.strip(" .").lower())
     if given != right and any(words in (["yes"], ["no"]) for words in (given, right)):
         return 0.0
-    shared = (Counter(given) & Counter(right)).total()
-    return 2 * shared / (len(given) + len(right)) if shared else 0.0
+    return 2 * (Counter(given) & Counter(right)).total() / (len(given) + len(right))
 
 
 async def f1(args: Args, sample: Sample) -> float:
-    given = answers.squad_words(sample.response)
-    return max(_token_f1(given, answers.squad_words(label)) for label in labels_of(sample))
+    return max(_token_f1(answers.after_thought(sample.response), label) for label in labels_of(sample))
 
 
 async def gsm8k(args: Args, sample: Sample) -> float:

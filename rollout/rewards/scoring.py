@@ -1,7 +1,9 @@
 """Chooses a sample's rewards, calls them, and combines what they give."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from bridge.errors import UserError, suggestion
@@ -9,6 +11,8 @@ from rollout import plugins
 from rollout.args import Args
 from rollout.rewards.graders import GRADERS
 from rollout.sample import Sample
+
+_warn_once = lru_cache(logging.getLogger(__name__).warning)
 
 
 class Scorer(NamedTuple):
@@ -77,7 +81,7 @@ async def score(args: Args, sample: Sample, evaluation: bool, known: Mapping[Sco
         given = known[scorer] if known and scorer in known else await plugins.call(scorer.function, args, sample)
         if given is None:
             return sample
-        if isinstance(given, Mapping):
+        if isinstance(given, Mapping) and given:
             prefix = f"{scorer.name}/" if scorer.name in args.rewards else ""
             parts, plain = {f"{prefix}{name}": part for name, part in given.items()}, False
         else:
@@ -86,6 +90,8 @@ async def score(args: Args, sample: Sample, evaluation: bool, known: Mapping[Sco
             raise UserError(f"Two rewards are named {name}. Rename the one in rollout.rewards.")
         scores |= {name: _number(part, scorer.name) for name, part in parts.items()}
     weights = {name: each.weight for name, each in args.rewards.items()}
+    for name in weights.keys() - {part.partition("/")[0] for part in scores} - scores.keys():
+        _warn_once(f"rollout.rewards.{name} weights a part that a sample lacks. Its parts are {', '.join(scores)}.")
     reward = {name: part * weights.get(name, weights.get(name.partition("/")[0], 1)) for name, part in scores.items()}
     if args.overlong_tokens and not evaluation:
         excess = sample.response_length - (args.max_new_tokens - args.overlong_tokens)

@@ -24,6 +24,7 @@ from tests.certificates import tls_environment
 from tests.processes import Command, free_address
 
 TOKEN = "shared by the tests"
+FIRST_PROMPT = [n % 64 for n in range(256)]
 # By name: the model, what it follows, and further flags. vLLM runs Qwen3 natively, and the others through transformers.
 SERVERS = {
     "llama": ("llama", free_address, []),
@@ -55,6 +56,7 @@ class Served:
     command: Command
     address: str
     channel: grpc.Channel
+    first_reply: wire.GenerateResponse = None  # To FIRST_PROMPT, before any test has published to it.
 
     def start(self, prompt, minimum=None, exact=None, **sampling):
         request = wire.GenerateRequest(
@@ -125,6 +127,7 @@ def servers(tiny, certificates, tmp_path_factory):
     def server(name):
         if name not in running:
             running[name] = start(*SERVERS[name])
+            running[name].first_reply = running[name].generate(FIRST_PROMPT, seed=0)
         return running[name]
 
     with ExitStack() as stack:

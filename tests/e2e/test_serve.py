@@ -1,8 +1,9 @@
 import grpc
+import numpy as np
 import pytest
 
 from tests import models, rpcs
-from tests.e2e.conftest import SERVERS, TOKEN, whole
+from tests.e2e.conftest import FIRST_PROMPT, SERVERS, TOKEN, whole
 from tests.models import weights_of
 
 
@@ -18,7 +19,9 @@ def llama(servers):
 @pytest.mark.parametrize("name", SERVERS)
 def test_an_export_gives_the_logprobs_of_transformers_until_there_is_a_version(servers, name):
     served = servers(name)
-    reply = served.assert_samples_from(models.reference(served.model), prompt=[n % 64 for n in range(256)])
+    reply = served.first_reply
+    expected = models.response_log_probs(models.reference(served.model), [*FIRST_PROMPT, *reply.tokens], 8).detach()
+    np.testing.assert_allclose(reply.log_probs, expected, atol=2e-4, rtol=0)
     assert [(span.version.number, span.start, span.end) for span in reply.weight_versions] == [(-1, 0, 8)]
 
 

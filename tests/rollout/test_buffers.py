@@ -126,14 +126,23 @@ def test_a_buffer_of_a_later_format_is_refused(tmp_path):
         open_buffer(f"sqlite:///{tmp_path}/b.db")
 
 
-def test_a_step_whose_write_was_cut_short_is_not_taken_and_another_models_is_refused(tmp_path):
+def test_a_step_whose_write_was_cut_short_is_not_taken_and_another_runs_is_refused(tmp_path):
     file = tmp_path / "b.jsonl"
     for reward in (1, 2):
         batch = Batch([[Sample(reward=reward)]] * 2, {}, Position(step=1))
-        asyncio.run(Exchange(open_buffer(file), "model").put(batch))
+        asyncio.run(Exchange(open_buffer(file), {"seed": 0}).put(batch))
         if reward == 1:
             file.write_bytes(file.read_bytes()[:-5])
-    exchange = Exchange(open_buffer(file), "model")
+    exchange = Exchange(open_buffer(file), {"seed": 0})
     assert [exchange.batch_of(record) for record in exchange.news() if isinstance(record, Filled)] == [batch]
-    with pytest.raises(UserError, match="another model"):
-        list(Exchange(open_buffer(file), "other").news())
+    with pytest.raises(UserError, match="with seed = 0, not 1"):
+        list(Exchange(open_buffer(file), {"seed": 1}).news())
+
+
+def test_a_file_that_is_replaced_under_a_reader_is_reported(tmp_path):
+    with open_buffer(file := tmp_path / "b.jsonl") as buffer:
+        buffer.write([{"samples": [Sample(index=7)]}])
+        assert buffer.read(1)[0]["samples"][0]["index"] == 7
+        file.write_text("{}\n")
+        with pytest.raises(UserError, match="replaced or cut short"):
+            buffer.read(1)

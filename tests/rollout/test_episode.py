@@ -173,3 +173,21 @@ def test_each_turn_has_its_own_seed_and_no_token_passes_for_newer_than_it_is(plu
     assert spans == [(Version("run", versions[0]), 0, 3), (Version("run", versions[1]), 4, 7)]
     assert sample.loss_mask == mask
     assert len({request.sampling.seed for request in server.requests}) == 2
+
+
+def test_the_model_reads_a_prompt_that_was_reworded_and_the_reward_reads_all_that_was_appended(plugin, tiny):
+    source = """
+        from rollout import generate
+        async def play(args, sample, params):
+            sample.prompt += " b"
+            await generate(args, sample, params)
+            sample.append(args.tokenizer.encode("7", add_special_tokens=False))
+            return sample
+        """
+    with simulated_servers() as [server]:
+        settings = {"servers": [server.address], "tokenizer": load_tokenizer(tiny(), ModelSettings(path="."))}
+        sample = play(
+            Sample(prompt="a", tokens=[9], label=7), custom_generate_function_path=plugin(source, "play"), **settings
+        )
+    assert [WORDS[token] for token in server.requests[0].tokens] == ["<s>", "<user>", "a", "b", "<assistant>"]
+    assert (len(sample.response.split()), sample.reward) == (4, 1)

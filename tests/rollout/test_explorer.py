@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from bridge.errors import UserError
 from rollout import Args, load_function
 from rollout.exchange import Bookmark
+from rollout.feed import FeedState
 from rollout.hooks import check_plugins
+from rollout.sample import episodes
 from tests.simulated import SimulatedTrainer, simulated_servers
 
 
@@ -122,6 +124,8 @@ def test_after_going_back_to_a_checkpoint_each_prompt_is_trained_once_and_no_aba
         ("sample.tokens = 'text'", "tokens: "),
         ("sample.reward = float('inf')", "not finite"),
         ("1 / 0", "ZeroDivisionError"),
+        ("sample.metadata['seen'] = {(0, 1): 2}", "keys must be"),
+        ("sample.rollout_log_probs = None; sample.append([5], [-1])", "missing"),
     ],
 )
 def test_a_bad_episode_fails_alone_and_is_counted(plugin, change, error):
@@ -216,3 +220,85 @@ def test_a_wrong_path_or_signature_is_reported_at_the_start(plugin, setting):
         check_plugins(Args(**{setting: plugin("def hook(): ...", "hook")}), [])
     with pytest.raises(UserError, match="Cannot load"):
         check_plugins(Args(**{setting: "absent.hook"}), [])
+
+
+ROLLOUT = """
+    import copy
+    from rollout import Sample, generate_and_rm
+    from rollout.sample import VersionSpan
+    first = []
+    def score(args, samples):
+        return [sample.tokens[2] for sample in samples]
+    async def fill(args, step, source, evaluation):
+        first.append(source)
+        groups = first[0].get_samples(2)
+        BODY
+    """
+
+
+def rollout_function(plugin, *lines):
+    return plugin(ROLLOUT.replace("BODY", "\n        ".join(lines)), "fill")
+
+
+def test_a_rollout_function_may_give_a_flat_list_of_copies_for_a_group_reward(plugin):
+    path = rollout_function(
+        plugin, "return [await generate_and_rm(args, copy.deepcopy(g[0]), {}) for _ in range(3) for g in groups]"
+    )
+    [batch] = train(1, rollout_function_path=path, group_rm=True, custom_rm_path=path.replace(":fill", ":score"))
+    assert [[sample.label for sample in group] for group in batch.groups] == [[0] * 3, [1] * 3]
+    assert len({tuple(sample.tokens) for sample in batch.samples}) == 6
+    assert all(sample.reward == sample.tokens[2] for sample in batch.samples)
+
+
+def test_lists_within_a_group_are_episodes_and_a_kept_data_source_resumes_rightly(plugin):
+    path = rollout_function(
+        plugin, "return [[[Sample(reward=1, label=g[0].label), Sample(reward=1)], Sample(reward=0)] for g in groups]"
+    )
+    batches = train(rollout_function_path=path)
+    assert [len(list(episodes(group))) for group in batches[0].groups] == [2, 2]
+    assert batches[-1].position.feed == FeedState(taken=6)
+
+
+def test_samples_filled_by_hand_are_bound_too_and_those_of_other_weights_are_dropped(plugin):
+    path = rollout_function(
+        plugin,
+        "tokens = (await args.servers.generate([1], {})).tokens",
+        "own, foreign = (Sample(tokens=[1, *tokens], response_length=3, reward=1) for _ in range(2))",
+        "foreign.weight_versions = [VersionSpan('another run', 9, 0, 3)]",
+        "return [[own], [foreign]]",
+    )
+    for step, batch in enumerate(train(rollout_function_path=path), 1):
+        assert [[span.version for span in sample.weight_versions] for sample in batch.samples] == [[step - 1]]
+        assert batch.metrics["stale_groups"] == 1
+
+
+def test_a_request_from_a_plugins_own_thread_still_waits_for_the_version(plugin):
+    source = """
+        import asyncio
+        from rollout import generate
+        async def play(args, sample, params):
+            return await asyncio.get_running_loop().run_in_executor(None, asyncio.run, generate(args, sample, params))
+        """
+    batches = train(custom_generate_function_path=plugin(source, "play"), lag=lambda _: 0.1)
+    assert [{span.version for s in batch.samples for span in s.weight_versions} for batch in batches] == [{0}, {1}, {2}]
+
+
+def test_a_failed_episode_upsets_no_hook_and_moves_no_baseline(plugin):
+    hooks = plugin("""
+        import numpy
+        def reward(args, sample): return sample.index / (sample.index != 1)
+        def keep(args, group): return min(sample.reward for sample in group) >= 0
+        def mark(args, groups): [sample.reward + 1 for group in groups for sample in group]
+        def shape(args, samples):
+            rewards = numpy.reshape([sample.reward for sample in samples], (-1, args.n_samples_per_prompt))
+            return rewards.ravel(), (rewards - rewards.mean(1, keepdims=True)).ravel()
+        """).removesuffix("reward")
+    names = {"custom_rm": "reward", "dynamic_sampling_filter": "keep", "rollout_sample_filter": "mark"}
+    paths = {f"{k}_path": hooks + name for k, name in (names | {"custom_reward_post_process": "shape"}).items()}
+    [batch] = train(1, n_samples_per_prompt=3, **paths)
+    assert [sample.advantage for sample in batch.samples] == [-1, None, 1, -1, 0, 1]
+
+
+def test_a_reward_that_never_returns_one_stops_the_run(plugin):
+    with pytest.raises(UserError, match="None of the last 32 episodes has a reward"):
+        train(9, custom_rm_path=plugin("def reward(args, sample): ..."))

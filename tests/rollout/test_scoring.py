@@ -42,6 +42,7 @@ def test_a_reward_is_a_float_named_floats_or_none(plugin, source, expected):
         ("next(iter([]))", "StopIteration"),
         ("__import__('sys').exit(3)", "SystemExit"),
         ("'1'", "gave '1'"),
+        ("{}", "gave {}"),
         ("1 / 0", r"(?s)plugin_0.py., line 1.*ZeroDivisionError"),
     ],
 )
@@ -130,3 +131,8 @@ def test_the_overlong_penalty_grows_over_the_last_tokens_in_training_only(length
     settings = {"rm_type": "gsm8k", "max_new_tokens": 100, "overlong_tokens": 20, "overlong_penalty": 0.5}
     fields = {"response": "7", "label": 7, "response_length": length}
     assert (scored(settings, **fields).total_reward, scored(settings, True, **fields).reward) == (expected, 1)
+
+
+def test_a_weight_that_names_no_part_draws_a_warning(caplog):
+    assert scored({"rm_type": "gsm8k", "rewards": {"gsm": {"weight": 2}}}, response="7", label=7).total_reward == 1
+    assert "rollout.rewards.gsm weights a part that a sample lacks. Its parts are gsm8k" in caplog.text

@@ -2,6 +2,7 @@ import gzip
 import json
 
 import datasets
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -60,14 +61,23 @@ def test_a_file_gives_the_same_tasks_however_it_was_saved(tmp_path, name, conten
 
 
 def test_each_label_of_a_json_file_keeps_its_own_type(tmp_path):
-    labels = [0, "0", 2.5, 2**70, False, ["a", 1], {"k": 1}, ""]
+    labels = [0, "0", 2.5, 2**70, False, ["a", 1], {"k": None}, ""]
     file = write(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": "p", "label": label}) for label in labels))
     assert repr([task["label"] for task in read(file)]) == repr(labels)
 
 
-def test_a_csv_cell_may_hold_messages(tmp_path):
-    file = write(tmp_path / "a.csv", 'prompt,label\n"[{""role"": ""user"", ""content"": ""a""}]","[1, 2]"\n')
-    assert read(file) == [{"prompt": [{"role": "user", "content": "a"}], "label": "[1, 2]"}]
+@pytest.mark.parametrize("spelt", [json.dumps, repr])
+def test_a_cell_may_hold_messages_and_metadata_as_text(tmp_path, spelt):
+    messages = [{"role": "user", "content": "a"}]
+    row = {"prompt": spelt(messages), "label": "[1, 2]", "metadata": spelt({"rm_type": "f1"}), "choices": spelt(["x"])}
+    pandas.DataFrame([row]).to_csv(tmp_path / "a.csv")
+    for file in (tmp_path / "a.csv", write(tmp_path / "a.parquet", [row])):
+        assert read(file) == [{"prompt": messages, "label": "[1, 2]", "rm_type": "f1", "choices": ["x"]}]
+
+
+def test_a_float32_label_is_the_number_that_was_typed(tmp_path):
+    pandas.DataFrame({"prompt": ["a"], "label": [0.1]}).astype({"label": "float32"}).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet")[0]["label"] == 0.1
 
 
 @pytest.mark.parametrize(
@@ -84,6 +94,10 @@ def test_a_csv_cell_may_hold_messages(tmp_path):
         ("a.jsonl", LINES[0].encode("utf-16"), "not UTF-8"),
         ("a.json", '[\n{"prompt": "a",}]', "a.json, line 2, column"),
         ("a.csv", CSV + "a, b,1,x\n", "a.csv, line 5: 4 cells under 3 columns"),
+        ("a.csv", CSV + "What is 1,000?,1000,\n", "a.csv, line 5: 4 cells under 3 columns"),
+        ("a.csv", "prompt,label\n[{'role': 'user'} {}],1\n", "looks like chat messages"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "one list of rows, not an object of 'train', 'test'"),
+        ("a.jsonl.gz", gzip.compress(LINES[0].encode())[:-12], "Cannot read the tasks in"),
         ("a.csv", CSV + "a,,x\n", "a.csv, line 5: no value in the column 'label'"),
         ("a.csv", CSV + '"a,1,x\nb,2,y\n', "a.csv, line 5: unexpected end of data"),
         ("a.csv", "prompt,label,label\na,1,2\n", "several columns named 'label'"),
@@ -109,15 +123,34 @@ def test_columns_may_have_other_names_be_nested_or_be_absent(tmp_path):
 
 def test_a_folder_gives_its_files_in_order_and_keeps_its_splits_apart(tmp_path):
     write(tmp_path / "plain" / "2.jsonl", LINES[1])
-    write(tmp_path / "plain" / "1.jsonl", LINES[0])
+    write(tmp_path / "plain" / "1.parquet", ROWS[:1])
     write(tmp_path / "plain" / "README.md", "Notes.")
     assert read(tmp_path / "plain") == ROWS
     write(tmp_path / "split" / "train.csv", CSV)
     write(tmp_path / "split" / "test.csv", "prompt,label\nheld,01\n")
     assert read(tmp_path / "split") == ROWS
     assert read(tmp_path / "split", split="test") == [{"prompt": "held", "label": "01"}]
-    with pytest.raises(UserError, match=r"no split 'dev'\. Set split to one of train, test"):
+    with pytest.raises(UserError, match=r"no split 'dev'\. Set split to one of test, train"):
         read(tmp_path / "split", split="dev")
+
+
+def test_a_held_out_file_in_a_folder_is_never_trained_on_unasked(tmp_path):
+    write(tmp_path / "test.csv", CSV)
+    with pytest.raises(UserError, match="no split 'train'"):
+        read(tmp_path)
+    write(tmp_path / "data.csv", CSV)
+    with pytest.raises(UserError, match=r"test\.csv is named for a split, and .*data\.csv is not"):
+        read(tmp_path)
+
+
+def test_a_folders_card_says_which_files_make_a_subset(tmp_path):
+    write(
+        tmp_path / "README.md",
+        "---\nconfigs:\n- {config_name: a, data_files: x.csv}\n- {config_name: b, data_files: y.csv}\n---",
+    )
+    write(tmp_path / "x.csv", "prompt,label\na,1\n")
+    write(tmp_path / "y.csv", CSV)
+    assert read(tmp_path, subset="b") == ROWS
 
 
 def test_a_folder_that_datasets_saved_is_read(tmp_path):
