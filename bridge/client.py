@@ -15,15 +15,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from bridge import framing
+from bridge.adapter import Adapter
 from bridge.draft import Draft
 from bridge.framing import Frame
-from bridge.manifest import MAX_ENTRIES, MAX_MANIFEST_BYTES, read_layout, take_snapshot
+from bridge.manifest import MAX_ENTRIES, MAX_MANIFEST_BYTES, adapter_of, read_layout, take_snapshot, with_entries
 from bridge.network import check_address, open_channel
 from bridge.security import token_metadata
 from bridge.service import SERVICE
 from bridge.v1 import weights_pb2 as wire
 from bridge.v1.weights_pb2_grpc import WeightServiceStub
-from bridge.versions import WEIGHTS_SEQ_NO
+from bridge.versions import WEIGHTS_SEQ_NO, Version, from_wire
 
 # These two keep a request within gRPC's 4 MB limit.
 MAX_HELD_DIGESTS = 200_000
@@ -31,6 +32,7 @@ MAX_WANTS = 50_000
 # A pull of up to this size comes in one round trip, on one connection.
 MAX_INLINE_BYTES = 16 * 2**20
 MAX_FILE_BYTES = 256 * 2**20
+MAX_HOSTS = 1024
 
 
 class _Superseded(ConnectionError):
@@ -70,6 +72,7 @@ class WeightClient:
         self._metadata = token_metadata()
         self._channels = [open_channel(address) for _ in range(connections)]  # Each connects when first used.
         self._stub = WeightServiceStub(self._channels[0])
+        self._elsewhere: dict[str, list[grpc.Channel]] = {}  # For the other hosts that the last manifest named.
 
     def _hold(self, weights: Mapping[str, np.ndarray]) -> None:
         self._held = take_snapshot(weights)
@@ -84,6 +87,11 @@ class WeightClient:
     def config(self) -> dict[str, Any] | None:
         """The HuggingFace config published with the weights last returned."""
         return json.loads(self._held.manifest.config_json or "null")
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """If the weights last returned are a LoRA adapter: its PEFT `config`, and its `base_digest`."""
+        return adapter_of(self._held.manifest)
 
     def get_version(self) -> int:
         """The source's newest version, or -1 if it has none."""
@@ -147,21 +155,53 @@ class WeightClient:
             self._draft.receive(chain([after], frames))
         for _ in range(2):  # The second round is for entries whose patches did not give their digest.
             if wants := self._draft.wants():
-                self._fetch(wants)
+                self._fetch(self._draft, wants)
         if self._draft.wants():
             raise ValueError("It did not send all that was asked for.")
         return True
 
-    def _fetch(self, wants: list[wire.Want]) -> None:
-        count = min(len(self._channels), len(wants))
-        for start in range(0, len(wants), MAX_WANTS * count):
-            batch = wants[start : start + MAX_WANTS * count]
+    def _fetch(self, draft: Draft, wants: list[wire.Want]) -> None:
+        by_host: dict[str, list[wire.Want]] = defaultdict(list)
+        for want in wants:
+            by_host[draft.manifest.entries[want.entry].address].append(want)
+        named = {entry.address for entry in draft.manifest.entries} - {"", self.address}
+        for channel in (channel for gone in self._elsewhere.keys() - named for channel in self._elsewhere.pop(gone)):
+            channel.close()
+        if len(named) > MAX_HOSTS:
+            raise ValueError(f"The manifest names over {MAX_HOSTS} hosts.")
+        for address in named - self._elsewhere.keys():
+            count = max(1, len(self._channels) // len(named))
+            self._elsewhere[address] = [open_channel(check_address(address)) for _ in range(count)]
+        shares = []
+        for address, own in by_host.items():
+            channels = self._elsewhere.get(address, self._channels)[: len(own)]
+            shares += [(channel, own[first :: len(channels)]) for first, channel in enumerate(channels)]
+        for start in range(0, max(len(share) for _, share in shares), MAX_WANTS):
             # After a failure the calls are cancelled first, which lets the threads end.
-            with ThreadPoolExecutor(count) as threads, ExitStack() as calls:
-                requests = (wire.FetchRequest(wants=batch[first::count]) for first in range(count))
-                streams = [self._call(c, "Fetch", r, calls) for c, r in zip(self._channels, requests, strict=False)]
-                for stream in as_completed([threads.submit(self._draft.receive, frames) for frames in streams]):
+            with ThreadPoolExecutor(len(shares)) as threads, ExitStack() as calls:
+                requests = ((c, wire.FetchRequest(wants=share[start : start + MAX_WANTS])) for c, share in shares)
+                streams = [self._call(channel, "Fetch", request, calls) for channel, request in requests]
+                for stream in as_completed([threads.submit(draft.receive, frames) for frames in streams]):
                     stream.result()
+
+    def _manifest_of(self, version: Version, wait: float) -> wire.Manifest:
+        """For a host that offers this source's tensors along with its own."""
+        held = wire.Version(lineage=version.lineage, number=version.number - 1)
+        request = wire.PullIfNewerRequest(held=held, wait_seconds=wait, max_inline_bytes=0)
+        with self._plain_errors(), ExitStack() as calls:
+            manifest, _ = _read_manifest(self._call(self._channels[0], "PullIfNewer", request, calls))
+            if from_wire(manifest.version) != version:
+                raise ValueError(f"It does not have version {version.number}.")
+        return manifest
+
+    def _tensor_of(self, entries: list[wire.Entry]) -> np.ndarray:
+        manifest = with_entries(wire.Manifest(kind=wire.Manifest.KIND_FULL), entries)
+        draft = Draft(take_snapshot({}), in_place=False)
+        with self._plain_errors():
+            draft.aim_at(manifest, read_layout(manifest, self._max_bytes))
+            while wants := draft.wants():
+                self._fetch(draft, wants)
+        return draft.commit().weights[entries[0].name]
 
     def _call(self, channel: grpc.Channel, method: str, request: Any, calls: ExitStack) -> Iterator[Frame]:
         call: Any = channel.unary_stream(f"/{SERVICE}/{method}")(request.SerializeToString(), metadata=self._metadata)
@@ -191,7 +231,7 @@ class WeightClient:
 
     def close(self) -> None:
         """Also ends a call that another thread is waiting in."""
-        for channel in self._channels:
+        for channel in chain(self._channels, *list(self._elsewhere.values())):
             channel.close()
 
     def __enter__(self) -> Self:

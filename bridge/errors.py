@@ -16,3 +16,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def some_of(items: Iterable[str], most: int = 5) -> str:
     items = list(items)
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else 1
+    return 2 if isinstance(error, UserError | OSError) else 130 if isinstance(error, KeyboardInterrupt) else 1

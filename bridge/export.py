@@ -16,13 +16,14 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from bridge.adapter import Adapter, write_adapter
 from bridge.architecture import rope_parameters
 from bridge.errors import UserError
 from bridge.huggingface import CONFIG, INDEX, is_companion, write_companions
 from bridge.manifest import Layout
 
 MAX_SHARD_SIZE = "2GB"
-_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_WEIGHTS = re.compile(r"(adapter_)?(model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json)")
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def keep_other_files(old: Path, new: Path) -> None:
         return [
             name
             for name, path in paths.items()
-            if (new / path).is_file() or _SHARD.fullmatch(path) or (has_tokenizer and is_companion(path))
+            if (new / path).is_file() or _WEIGHTS.fullmatch(path) or (has_tokenizer and is_companion(path))
         ]
 
     if old.is_dir():
@@ -68,8 +69,11 @@ def write_model(
     files: Mapping[str, bytes],
     shard_size: str = MAX_SHARD_SIZE,
     on_file: Callable[[Path], object] = lambda _: None,
+    adapter: Adapter | None = None,
 ) -> None:
     """`on_file` hears of each file once it is whole, and may take it away. The config comes last."""
+    if adapter:
+        return write_adapter(folder, {name: read(name) for name in layout}, adapter, files, on_file)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in layout.items()}
     try:
         split = split_state_dict_into_shards_factory(

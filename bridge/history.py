@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge import delta
+from bridge.adapter import Adapter
 from bridge.delta import Patch
-from bridge.manifest import THREADS, Snapshot, place_of, take_snapshot
+from bridge.manifest import THREADS, Snapshot, place_of, take_snapshot, with_entries
 from bridge.v1.weights_pb2 import Entry, Manifest
 from bridge.versions import NO_VERSION, Version
 
@@ -65,6 +66,8 @@ def _encode_step(old: Snapshot, new: Snapshot) -> Step:
 
 class History:
     def __init__(self) -> None:
+        self.elsewhere: Callable[[Version], list[Entry]] | None = None
+        """Gives the entries of a version that other hosts hold."""
         self._offer = Offer(NO_VERSION, None)
         self._newest: Snapshot | None = None
         self._pinned: Snapshot | None = None
@@ -79,17 +82,24 @@ class History:
         with self._changed:
             self._changed.wait_for(lambda: self._pending is None)
 
-    def add(self, version: Version, weights: Any, config: Mapping[str, Any] | None) -> None:
+    def add(self, version: Version, weights: Any, config: Mapping[str, Any] | None, adapter: Adapter | None) -> None:
         """Start hashing and encoding in the background, once the last version is done."""
         with self._changed:
             self.settle()
             self._pending = version
-        threading.Thread(target=self._encode, args=(version, weights, config), name="encoder", daemon=True).start()
+        threading.Thread(
+            target=self._encode, args=(version, weights, config, adapter), name="encoder", daemon=True
+        ).start()
 
-    def _encode(self, version: Version, weights: Any, config: Mapping[str, Any] | None) -> None:
+    def _encode(
+        self, version: Version, weights: Any, config: Mapping[str, Any] | None, adapter: Adapter | None
+    ) -> None:
         try:
-            snapshot = take_snapshot(weights, config)
+            snapshot = take_snapshot(weights, config, adapter)
             step = _encode_step(self._newest, snapshot) if self._newest else {}
+            whole = snapshot.manifest
+            if self.elsewhere:
+                whole = with_entries(whole, [*whole.entries, *self.elsewhere(version)])
         except Exception as error:  # Whatever it is, the pullers must hear of it rather than wait.
             self._finish(Offer(version, None, str(error) or repr(error)))
             return
@@ -99,7 +109,7 @@ class History:
         with self._changed:
             self._pinned = next(filter(self._is_read, (self._pinned, self._newest)), None)
             self._newest, self._steps = snapshot, steps
-            self._finish(Offer(version, snapshot.manifest))
+            self._finish(Offer(version, whole))
 
     def _finish(self, offer: Offer) -> None:
         with self._changed:
@@ -115,8 +125,8 @@ class History:
             self._changed.wait_for(lambda: self._pending or self._offer.version.is_newer_than(held), seconds)
             if pending := self._pending:
                 self._changed.wait_for(lambda: self._pending != pending)
-            if self._offer.manifest and self._offer.version.is_newer_than(held):
-                transfer.reads_from = self._offer.manifest.digest
+            if self._offer.manifest and self._newest and self._offer.version.is_newer_than(held):
+                transfer.reads_from = self._newest.manifest.digest
             transfer.moved_at = time.monotonic()
             return self._offer
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from os import cpu_count
@@ -13,6 +13,7 @@ import ml_dtypes  # noqa: F401 (importing it teaches NumPy names such as "bfloat
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
+from bridge.adapter import Adapter
 from bridge.v1.weights_pb2 import Entry, Manifest
 
 # The unit that is hashed, patched and given to a connection. A single row may be larger.
@@ -75,7 +76,29 @@ def _entries(name: str, array: np.ndarray) -> Iterator[Entry]:
         yield Entry(name=name, dtype=str(array.dtype), shape=array.shape, row_start=start, row_stop=stop)
 
 
-def take_snapshot(weights: Any, config: Mapping[str, Any] | None = None) -> Snapshot:
+def content_digest(names: Iterable[str], read: Callable[[str], np.ndarray]) -> str:
+    """That of a snapshot of these tensors, with one of them in memory at a time."""
+    snapshots = (take_snapshot({name: read(name)}) for name in sorted(names))
+    return _content_digest(entry for snapshot in snapshots for entry in snapshot.manifest.entries).hex()
+
+
+def with_entries(manifest: Manifest, entries: Iterable[Entry]) -> Manifest:
+    """A manifest of the same kind for just these entries."""
+    result, ordered = Manifest(), sorted(entries, key=lambda entry: (entry.name, entry.row_start))
+    result.CopyFrom(manifest)
+    result.ClearField("entries")
+    result.entries.extend(ordered)
+    result.digest = _content_digest(ordered)
+    return result
+
+
+def adapter_of(manifest: Manifest) -> Adapter | None:
+    if manifest.kind != Manifest.KIND_LORA:
+        return None
+    return Adapter(json.loads(manifest.adapter_config_json), manifest.base_digest.hex())
+
+
+def take_snapshot(weights: Any, config: Mapping[str, Any] | None = None, adapter: Adapter | None = None) -> Snapshot:
     """Copies only the arrays that are not contiguous in host memory."""
     if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
         raise ValueError('To be sent, a state needs "weights": a mapping from names to arrays.')
@@ -87,7 +110,9 @@ def take_snapshot(weights: Any, config: Mapping[str, Any] | None = None) -> Snap
     for entry, digest in zip(entries, digests, strict=True):
         entry.digest = digest
     manifest = Manifest(
-        kind=Manifest.KIND_FULL,
+        kind=Manifest.KIND_LORA if adapter else Manifest.KIND_FULL,
+        base_digest=bytes.fromhex(adapter.base_digest) if adapter else b"",
+        adapter_config_json=json.dumps(adapter.config) if adapter else "",
         digest=_content_digest(entries),
         config_json=json.dumps(dict(config)) if config else "",
         entries=entries,
@@ -101,8 +126,10 @@ def layout_of(weights: Mapping[str, np.ndarray]) -> Layout:
 
 def read_layout(manifest: Manifest, max_bytes: int) -> Layout:
     """The tensors of a manifest that has arrived, having made sure that it is safe to allocate them."""
-    if manifest.kind != Manifest.KIND_FULL or any(entry.address for entry in manifest.entries):
-        raise ValueError("This client reads only full models that are held at one address.")
+    if manifest.kind not in (Manifest.KIND_FULL, Manifest.KIND_LORA):
+        raise ValueError("This client reads only full models and LoRA adapters.")
+    if (adapter := adapter_of(manifest)) and not isinstance(adapter.config, dict):
+        raise ValueError("The adapter's config is not a JSON object.")
     if _content_digest(manifest.entries) != manifest.digest:
         raise ValueError("The manifest does not match its digest.")
     layout: Layout = {}

@@ -3,7 +3,8 @@
 A parameter has its tensor's layout. Those of the layers are stacked along a first axis, for the scan.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from bridge.architecture import Architecture
@@ -11,6 +12,7 @@ from bridge.errors import UserError, some_of
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 Shape = tuple[int, ...]
 
@@ -73,6 +75,29 @@ def parameter_table(model: Architecture) -> list[Parameter]:
         for name, pattern, axes, present in rows
         if present
     ]
+
+
+def adapter_table(model: Architecture, rank: int, targets: Collection[str] = PROJECTIONS) -> list[Parameter]:
+    """A LoRA adapter's parameters, with the names that PEFT gives their tensors."""
+    table = []
+    for row in parameter_table(model):
+        module, name = row.pattern.removesuffix(".weight"), row.name.removesuffix(".weight")
+        if module.rpartition(".")[2] in targets:
+            (layer, outputs, inputs), (layers, height, width) = row.axes, row.shape
+            pattern = f"base_model.model.{module}.lora_%s.weight"
+            table.append(Parameter(f"{name}.lora_a", pattern % "A", (layer, "rank", inputs), (layers, rank, width)))
+            table.append(Parameter(f"{name}.lora_b", pattern % "B", (layer, outputs, "rank"), (layers, height, rank)))
+    return table
+
+
+def value_head(model: Architecture) -> Parameter:
+    """A critic has it in place of the head. It is never published."""
+    return Parameter("value_head.weight", "value_head.weight", ("embed",), (model.hidden_size,))
+
+
+@cache
+def logical_axes(model: Architecture) -> dict[str, tuple[str, ...]]:
+    return {row.name: row.axes for row in (*parameter_table(model), *adapter_table(model, 1), value_head(model))}
 
 
 def tensor_shapes(table: list[Parameter]) -> dict[str, Shape]:

@@ -23,9 +23,9 @@ HANDOVER_SECONDS = 10
 
 
 def manifest_parts(manifest: wire.Manifest, version: Version) -> Iterator[wire.Manifest]:
-    yield wire.Manifest(
-        version=to_wire(version), kind=manifest.kind, digest=manifest.digest, config_json=manifest.config_json
-    )
+    fields: dict[str, Any] = {field.name: value for field, value in manifest.ListFields() if field.name != "entries"}
+    fields["version"] = to_wire(version)
+    yield wire.Manifest(**fields)
     for start in range(0, len(manifest.entries), ENTRIES_PER_MESSAGE):
         yield wire.Manifest(entries=manifest.entries[start : start + ENTRIES_PER_MESSAGE])
 
@@ -81,7 +81,8 @@ class WeightService:
             context.set_compression(grpc.Compression.Gzip)
             for part in manifest_parts(offer.manifest, offer.version):
                 yield framing.write(wire.PullReply(manifest=part))
-            if request.HasField("max_inline_bytes") and size > request.max_inline_bytes:
+            too_large = request.HasField("max_inline_bytes") and size > request.max_inline_bytes
+            if too_large or any(entry.address for entry in entries):
                 ended = threading.Event()
                 context.add_callback(ended.set)
                 yield framing.write(wire.PullReply(deferred=True))

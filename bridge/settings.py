@@ -36,6 +36,16 @@ def absolute_unless_url(value: str, base: Path) -> str:
     return value if "://" in value else absolute(value, base)
 
 
+def split_plugin(path: str) -> tuple[str, str]:
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    return module, name
+
+
+def anchor_plugin(path: str, base: Path) -> str:
+    module, name = split_plugin(path)
+    return f"{absolute(module, base)}:{name}" if module.endswith(".py") else path
+
+
 Address = Annotated[str, AfterValidator(check_address)]
 
 

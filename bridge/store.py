@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from bridge.adapter import Adapter
 from bridge.history import History
 from bridge.versions import WEIGHTS_SEQ_NO, Version
 
@@ -18,6 +19,7 @@ class Publication(NamedTuple):
     weights: Any = None
     config: Mapping[str, Any] | None = None
     files: Mapping[str, bytes] | None = None
+    adapter: Adapter | None = None
 
 
 class WeightStore:
@@ -40,11 +42,13 @@ class WeightStore:
         lineage: str | None = None,
         config: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Publish `state`, whose arrays must not be altered afterwards.
 
         The version must advance, unless `lineage` starts a new one. `config` is the model's HuggingFace config, and
-        `files` its tokenizer's files by name. A push waits for the last one to be encoded, never for a client.
+        `files` its tokenizer's files by name. With `adapter`, the weights are those of a LoRA adapter.
+        A push waits for the last one to be encoded, never for a client.
         """
         if WEIGHTS_SEQ_NO not in state:
             raise ValueError(f"A pushed state needs the key WEIGHTS_SEQ_NO ({WEIGHTS_SEQ_NO!r}).")
@@ -59,8 +63,8 @@ class WeightStore:
             if not version.is_newer_than(self._newest.version):
                 raise ValueError(f"WEIGHTS_SEQ_NO must advance: got {number} after {self.get_version()}.")
             if self._history:
-                self._history.add(version, weights, config)
-            self._newest = Publication(version, state, weights, config, files)
+                self._history.add(version, weights, config, adapter)
+            self._newest = Publication(version, state, weights, config, files, adapter)
 
     def pull(self) -> State | None:
         """The very object last pushed, or None before the first push."""
@@ -81,5 +85,6 @@ class WeightStore:
             if self._history is None:
                 self._history = History()
                 if self._newest.state is not None:
-                    self._history.add(self._newest.version, self._newest.weights, self._newest.config)
+                    newest = self._newest
+                    self._history.add(newest.version, newest.weights, newest.config, newest.adapter)
             return self._history

@@ -18,6 +18,7 @@ class Args(RolloutSettings):
     servers: Any = ()
     """Has `await generate(tokens, sampling_params)`. A list of addresses becomes a pool of those servers."""
 
+    teacher: list[str] = Field(default_factory=list)
     seed: int = 0
     run_dir: str | None = None
     apply_chat_template: bool = True

@@ -25,6 +25,7 @@ from rollout.failures import FailureWatch, count_failures
 from rollout.feed import DataSource, Feed, FeedState, Packed, pack_group, unpack_group
 from rollout.groups import as_groups, flattened, play_group, score_together
 from rollout.sample import Group, Sample, episode_rewards
+from rollout.teacher import Teacher
 from rollout.terms import Terms, on_terms
 from rollout.validation import Bound, Limits, trained_versions, validated
 
@@ -73,6 +74,7 @@ class Explorer:
         self._failures = FailureWatch(args.max_failed_share)
         self._in_order = asyncio.Lock()
         self._warned_short = False
+        self._teacher: Teacher | None = None
 
     def advance(self, published: Version | None) -> None:
         self._version = self._args.servers.newest = published
@@ -80,7 +82,8 @@ class Explorer:
     def activity(self) -> str:
         """What the next batch is waiting for."""
         for step, filling in list(self._fillings.items())[:1]:
-            return self._args.servers.obstacle() or f"the groups of step {step} ({len(filling.kept)}/{filling.wanted})"
+            obstacle = self._args.servers.obstacle() or (self._teacher and self._teacher.obstacle)
+            return obstacle or f"the groups of step {step} ({len(filling.kept)}/{filling.wanted})"
         return f"the trainer to publish version {self._version.number + 1 if self._version else 1}"
 
     def _oldest_allowed(self, step: int) -> int:
@@ -92,6 +95,7 @@ class Explorer:
         self._feed = await plugins.call(Feed, args, self._mixture)
         await plugins.call(self._feed.load, self._start.step, self._start.feed)
         self._source = DataSource(self._feed)
+        self._teacher = Teacher(args.teacher, args.tokenizer) if args.teacher else None
         most = args.max_concurrent_episodes // (args.prompts_per_step * args.n_samples_per_prompt) + SPARE_STEPS
         fills: deque[asyncio.Task[None]] = deque()
         try:
@@ -154,7 +158,7 @@ class Explorer:
     async def _judge(self, filling: _Filling, number: int, group: Group) -> bool:
         group, keep = await hooks.filter_group(self._args, validated(group, self._limits))
         if keep:
-            filling.kept[number] = group
+            filling.kept[number] = await self._teacher.score(group) if self._teacher else group
         else:
             filling.dropped.append(group)
         return keep

@@ -41,6 +41,8 @@ class FeedState(BaseModel):
     """How many groups have come from the source."""
     unfinished: list[Packed] = []
     """Those of them that are to be played first."""
+    tasks: dict[str, str] = {}
+    """What each set held."""
 
 
 class Feed:
@@ -107,9 +109,12 @@ class Feed:
                 with plugins.blamed(str(self._args.data_source_path)):
                     self.custom.save(step)
             lent = [group for later in sorted(self._lent) for group in self._lent[later]]
-            return FeedState(taken=self._taken, unfinished=[*lent, *map(pack_group, self._returned)])
+            return FeedState(
+                taken=self._taken, unfinished=[*lent, *map(pack_group, self._returned)], tasks=self._mixture.contents
+            )
 
     def load(self, step: int, state: FeedState) -> None:
+        self._mixture.check_unchanged(state.tasks)
         self._taken, self._returned = state.taken, [unpack_group(group) for group in state.unfinished]
         if self.custom is not None and step:
             with plugins.blamed(str(self._args.data_source_path)):

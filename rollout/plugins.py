@@ -19,17 +19,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from bridge.errors import UserError, suggestion
-from bridge.settings import absolute
-
-
-def _split(path: str) -> tuple[str, str]:
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    return module, name
-
-
-def anchor_plugin(path: str, base: Path) -> str:
-    module, name = _split(path)
-    return f"{absolute(module, base)}:{name}" if module.endswith(".py") else path
+from bridge.settings import split_plugin
 
 
 @cache
@@ -55,7 +45,7 @@ def describe_failure(error: BaseException) -> str:
 
 def load_function(path: str) -> Callable[..., Any]:
     """The function that `package.module.name` or `file.py:name` names."""
-    source, name = _split(path)
+    source, name = split_plugin(path)
     if not source or not name.isidentifier() or path.endswith(".py"):
         raise UserError(f"{path!r} does not name a function. Write file.py:name or package.module.name.")
     if source.endswith(".py") and not Path(source).is_file():

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from bridge.settings import Address, Anchored, Section, absolute, absolute_if_present
+from bridge.settings import Address, Anchored, Section, absolute, absolute_if_present, anchor_plugin
 from rollout.buffers import MEMORY, anchor_buffer
-from rollout.plugins import anchor_plugin
 
 Plugin = Annotated[str | None, Anchored(anchor_plugin)]
 
@@ -147,8 +146,13 @@ class RolloutSettings(Section):
     def has_reward(self) -> bool:
         """Whether a task that names no reward could get one. A function that plays episodes may set it."""
         further = any(each.rm_type or each.custom_rm_path for each in self.rewards.values())
-        players = self.custom_generate_function_path or self.rollout_function_path or self.eval_function_path
-        return bool(self.rm_type or self.custom_rm_path or further or players)
+        return bool(
+            self.rm_type or self.custom_rm_path or further or self.plays_own_episodes or self.eval_function_path
+        )
+
+    @property
+    def plays_own_episodes(self) -> bool:
+        return bool(self.custom_generate_function_path or self.rollout_function_path)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

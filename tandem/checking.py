@@ -17,15 +17,19 @@ from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs import Inputs
 from tandem.progress import printable, show
+from trainer_jax.memory import ADVICE, GIB, capacity_of, device_bytes
+from trainer_jax.mesh import choose_mesh
+from trainer_jax.packing import row_width
 
 WRONG_REPLY = "I do not know."
 
 
-def check(config: RunConfig, response: str | None) -> None:
+def check(config: RunConfig, response: str | None, accelerator: str | None = None, devices: int | None = None) -> None:
     check_exposure(config.weights.listen, config.insecure)
     inputs = Inputs(config, with_weights=False)
     if Path(config.model.path).exists():
         inputs.model.checked_table()
+    inputs.check_algorithm()
     inputs.read(tasks=True)
     args, rollout = inputs.args, config.rollout
     sets: list[PromptSet[Any]] = [*inputs.mixture.sets, *inputs.evaluator.sets.values()]
@@ -41,6 +45,8 @@ def check(config: RunConfig, response: str | None) -> None:
         f"Plan: {inputs.steps} steps of {rollout.prompts_per_step} prompts x {rollout.n_samples_per_prompt} samples, "
         f"with {config.algorithm.name} at a staleness of at most {rollout.max_staleness}"
     )
+    if accelerator or devices:
+        _show_memory(inputs, accelerator, devices)
     samples = [each.sample(each.tasks[0]) for each in sets]
     if rollout.data_source_path:
         samples = [group[0] for group in Feed(args, inputs.mixture).take(1, 1)] + samples
@@ -50,6 +56,27 @@ def check(config: RunConfig, response: str | None) -> None:
             show(printable(args.tokenizer.decode(sample.tokens), keep="\n"))
         show(f"Label: {sample.label!r}")
         _try_reward(args, sample, [_right_reply(args, sample), WRONG_REPLY] if response is None else [response])
+
+
+def _show_memory(inputs: Inputs, accelerator: str | None, devices: int | None) -> None:
+    config, settings = inputs.config, inputs.config.trainer
+    if not accelerator or (devices is not None and devices < 1):
+        raise UserError("Give --accelerator NAME, and with --devices how many of them the trainer has.")
+    asked, capacity = settings.mesh, capacity_of(accelerator)
+    mesh = choose_mesh(
+        settings, inputs.architecture, devices or asked.data * (asked.fsdp or 1) * asked.tensor * asked.context
+    )
+    longest = inputs.limits.context
+    if inputs.mixture.sets and not (config.rollout.plays_own_episodes or config.rollout.data_source_path):
+        longest = min(longest, max(each.tasks.longest for each in inputs.mixture.sets) + config.rollout.max_new_tokens)
+    width = row_width(longest - 1, settings.tokens_per_microbatch)
+    needs = device_bytes(inputs.architecture, mesh, settings, config.algorithm, config.lora, width)
+    show(f"\nMemory on each of {mesh.size} x {accelerator}, with the mesh {mesh} and rows of {width} tokens:")
+    for purpose, size in (*needs.items(), ("in all", total := sum(needs.values()))):
+        show(f"{size / GIB:10.2f} GiB {size:>18,} bytes  {purpose}")
+    if total > capacity:
+        raise UserError(f"That does not fit in the {capacity / GIB:.0f} GiB of one {accelerator}. {ADVICE}")
+    show(f"That is {total / capacity:.0%} of its {capacity / GIB:.0f} GiB. The last two parts are estimates.")
 
 
 def _described(prompts: PromptSet[Any]) -> str:

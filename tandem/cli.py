@@ -62,7 +62,7 @@ def _check(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # In case a plugin uses JAX.
     from tandem.checking import check
 
-    check(load_config(args.CONFIG, flags), args.response)
+    check(load_config(args.CONFIG, flags), args.response, args.accelerator, args.devices)
 
 
 def _serve(args: argparse.Namespace, flags: dict[str, Any]) -> None:
@@ -86,7 +86,7 @@ def _convert(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the accelerator.
     from bridge.convert.folders import convert
 
-    convert(args.SRC, args.DST, step=args.step, dtype=args.dtype, shard_size=args.max_shard_size)
+    convert(args.SRC, args.DST, step=args.step, dtype=args.dtype, shard_size=args.max_shard_size, merge=args.merge)
     log.info("Wrote %s.", args.DST)
 
 
@@ -149,6 +149,8 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--output", type=Path, metavar="DIR", help="A new folder for the scores and samples.")
     check = configured("check", _check, "Validate settings, data and plugins, and print the plan.")
     check.add_argument("--response", metavar="TEXT", help="A reply to try the reward on. By default, the label.")
+    check.add_argument("--accelerator", metavar="NAME", help="Print the memory needed on each: h100, v5e and so on.")
+    check.add_argument("--devices", type=int, metavar="N", help="How many the trainer has. By default, its mesh's.")
 
     serve = command("serve", _serve, "Run one vLLM server that follows a trainer's weights.")
     serve.add_argument("MODEL", help="A HuggingFace folder or hub name. It answers until there is a version.")
@@ -161,7 +163,9 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--step", type=int, help="Which checkpoint of a run folder. By default the newest.")
     convert.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="By default the source model's.")
     convert.add_argument("--max-shard-size", default="2GB", help="The size of a safetensors file. Default: 2GB.")
-    convert.set_defaults(settings=["step", "dtype", "max_shard_size"])
+    merging = "Merge a LoRA checkpoint into its base, which is BASE if that has moved."
+    convert.add_argument("--merge", nargs="?", const="", metavar="BASE", help=merging)
+    convert.set_defaults(settings=["merge", "step", "dtype", "max_shard_size"])
 
     source = "HOST:PORT of a trainer or relay, a sync folder, or its URL."
     pull = command("pull", _pull, "Write the newest version as a HuggingFace folder.")

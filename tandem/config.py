@@ -12,7 +12,8 @@ from bridge.settings import Anchored, Section, WeightSettings, absolute
 from rollout.data.settings import DataSettings, EvalSettings
 from rollout.server.settings import ServerSettings
 from rollout.settings import BufferSettings, ModelSettings, RolloutSettings
-from trainer_jax.settings import AlgorithmSettings, TrainerSettings
+from trainer_jax.algorithms import AlgorithmSettings
+from trainer_jax.settings import LoraSettings, TrainerSettings
 
 S = TypeVar("S", bound=Section)
 
@@ -34,6 +35,7 @@ class RunConfig(Section):
     server: ServerSettings = Field(default_factory=ServerSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     trainer: TrainerSettings = Field(default_factory=TrainerSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
     weights: WeightSettings = Field(default_factory=WeightSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
 

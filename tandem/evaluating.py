@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge import WEIGHTS_SEQ_NO, WeightStore
+from bridge.adapter import ADAPTER_CONFIG, Adapter, read_adapter
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
 from bridge.huggingface import CONFIG, ModelFolder
+from bridge.manifest import content_digest
 from bridge.names import is_derived
 from bridge.service import WeightService
 from bridge.versions import NO_VERSION, Version
@@ -31,18 +33,24 @@ class Candidate(NamedTuple):
     step: int
     config: Mapping[str, Any]
     tensors: Mapping[str, Callable[[], np.ndarray]]
+    adapter: Adapter | None = None
 
 
 def _candidate(name: str) -> Candidate:
-    if Path(name).is_dir() and not Path(name, CONFIG).exists():
+    if Path(name, ADAPTER_CONFIG).exists():
+        weights, adapter = read_adapter(Path(name))
+        return Candidate(name, 0, {}, {n: partial(weights.__getitem__, n) for n in weights}, adapter)
+    if "://" in name or (Path(name).is_dir() and not Path(name, CONFIG).exists()):
         os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the servers' accelerator.
         try:
             from bridge.convert.folders import find_checkpoint, model_tensors
         except ImportError:
             raise UserError(f"Reading {name} needs Orbax. Install Tandem with its `trainer` extra.") from None
-        if found := find_checkpoint(Path(name), None):
+        if found := find_checkpoint(name, None):
             layout, read = model_tensors(found, "float32")
-            return Candidate(name, found.info.step, found.config, {n: partial(read, n) for n in layout})
+            return Candidate(
+                name, found.info.step, found.config, {n: partial(read, n) for n in layout}, found.info.adapter
+            )
     folder = ModelFolder(name)
     folder.checked_table()
     return Candidate(name, 0, folder.config, {n: partial(folder.read, n) for n in folder.shapes})
@@ -53,7 +61,15 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
     if not inputs.evaluator:
         raise UserError("There is nothing to evaluate on. Set eval.path.")
     candidates = [_candidate(name) for name in names]
-    for candidate in candidates:
+    ranks = [candidate.adapter.rank if candidate.adapter else 0 for candidate in candidates]
+    if any(ranks) and not all(ranks):
+        raise UserError("A server takes either adapters or whole models. Evaluate the two kinds apart.")
+    config.lora.rank, config.server.max_lora_rank = 0, max(ranks, default=0)
+    for candidate in (candidate for candidate in candidates if candidate.config):
+        if candidate.adapter and candidate.adapter.base_digest != content_digest(
+            inputs.model.shapes, inputs.model.read
+        ):
+            raise UserError(f"{candidate.name} is an adapter for another base than model.path.")
         same_context = {"max_position_embeddings": inputs.architecture.max_position_embeddings}
         if read_architecture(candidate.config).model_copy(update=same_context) != inputs.architecture:
             raise UserError(f"{candidate.name} has another architecture than model.path. Give it as --model.path.")
@@ -85,5 +101,5 @@ def _publish(store: WeightStore, number: int, candidate: Candidate, inputs: Inpu
     """In the dtype that training publishes, so that the score is the one that training would report."""
     dtype, tied = inputs.config.weights.dtype, inputs.model.tied
     weights = {name: read().astype(dtype) for name, read in candidate.tensors.items() if not is_derived(name, tied)}
-    store.push({WEIGHTS_SEQ_NO: number, "weights": weights}, config=candidate.config)
+    store.push({WEIGHTS_SEQ_NO: number, "weights": weights}, config=candidate.config, adapter=candidate.adapter)
     return Version(store.lineage, number)

@@ -55,7 +55,7 @@ def _timed(deliver: Callable[[Batch, dict[str, object]], Awaitable[None]]) -> Ca
 
 def _fill_folder(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
     config, position = inputs.config, run.explored
-    run.check_continuation(config, position.step)
+    run.check_continuation(config, position.step, fixed=["model.path"])
     if position.step < inputs.steps:
         run.rewind(position.step)
         run.write_config(config)

@@ -40,7 +40,7 @@ def fleet(
         log.info("Servers may register at %s.", server.address)
         launcher = stack.enter_context(closing(Launcher(logs)))
         source = weights if weights is None or isinstance(weights, str) else dialable(server.address)
-        launcher.start(inputs.model.path, config.server, placement, server.address, source)
+        launcher.start(inputs.model.path, inputs.server_settings, placement, server.address, source)
 
         def on_wait(what: str) -> None:
             launcher.check()

@@ -7,17 +7,23 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from bridge.adapter import Adapter, peft_config
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
 from bridge.huggingface import CHAT_TEMPLATE, ModelFolder, read_companions
+from bridge.manifest import content_digest
 from rollout.args import Args
 from rollout.data.prompts import load_tokenizer, read_template
 from rollout.data.sets import Mixture, PromptSet
+from rollout.data.settings import SetSettings
 from rollout.evaluation import Evaluator
 from rollout.explorer import Explorer, Position
 from rollout.hooks import check_plugins
+from rollout.plugins import check_signature, load_function
+from rollout.server.settings import ServerSettings
 from rollout.validation import Bound, Limits
 from tandem.config import RunConfig
+from trainer_jax.algorithms import BY_GROUP, is_plugin
 
 log = logging.getLogger(__name__)
 
@@ -40,30 +46,78 @@ class Inputs:
         template = read_template(self.config.model)
         return read_companions(self.model.path) | ({CHAT_TEMPLATE: template.encode()} if template else {})
 
+    @property
+    def checkpoints(self) -> str:
+        return self.config.trainer.checkpoint_dir or f"{self.config.run_dir}/checkpoints"
+
+    @cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """Tells models apart, wherever they are kept, by their tokenizer and the first rows of every tensor."""
+        rows = (self.model.read(name, (slice(0, 2),)).tobytes() for name in sorted(self.model.shapes))
+        tokenizer = self.files.get("tokenizer.json", b"")
+        return {"weights": xxh3_64_hexdigest(b"".join(rows)), "tokenizer files": xxh3_64_hexdigest(tokenizer)}
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        if not (lora := self.config.lora).rank:
+            return None
+        config = peft_config(self.config.model.path, lora.rank, lora.alpha, lora.targets)
+        return Adapter(config, content_digest(self.model.shapes, self.model.read))
+
+    @property
+    def server_settings(self) -> ServerSettings:
+        server = self.config.server
+        return server.model_copy(update={"max_lora_rank": server.max_lora_rank or self.config.lora.rank})
+
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What makes samples this run's. It is the same on every machine, wherever the files are kept."""
-        config, norms = self.config, sorted(name for name, shape in self.model.shapes.items() if len(shape) == 1)
-        bits = [self.files.get("tokenizer.json", b""), *(self.model.read(name).tobytes() for name in norms)]
+        """What makes samples this run's, so that explorer and trainer must agree in it."""
+        config = self.config
         return {
-            "model": xxh3_64_hexdigest(b"".join(bits)),
+            "model": " ".join(self.fingerprint.values()),
             "seed": config.seed,
             "tasks": [Path(str(each.path)).name for each in config.data.all_sets().values()],
             "reward": Path(config.rollout.custom_rm_path or config.rollout.rm_type or "").name,
             "rollout.temperature": config.rollout.temperature,
         }
 
+    @property
+    def shared_settings(self) -> dict[str, Any]:
+        """What the processes of one trainer must agree in, or each would compute its own share wrongly."""
+        config, local = self.config, {"hosts", "checkpoint_dir", "advantage", "loss", "teacher"}
+        sections = {"trainer": config.trainer, "algorithm": config.algorithm, "lora": config.lora}
+        values = {f"{s}.{k}": v for s in sections for k, v in sections[s].model_dump(exclude=local).items()}
+        parts = {
+            f"algorithm.{part}": Path(getattr(config.algorithm.filled(), part)).name for part in ("advantage", "loss")
+        }
+        sampling = {name: self.identity[name] for name in ("model", "seed", "rollout.temperature")}
+        others = {"weights.dtype": config.weights.dtype, "rollout.max_new_tokens": config.rollout.max_new_tokens}
+        return values | parts | sampling | others
+
+    def check_algorithm(self) -> None:
+        for path, first in ((self.config.algorithm.advantage, "samples"), (self.config.algorithm.loss, "tokens")):
+            if path and is_plugin(path):
+                check_signature(path, load_function(path), first, "settings")
+
     @cached_property
     def args(self) -> Args:
         config = self.config
+        algorithm, sets = config.algorithm.filled(), list[SetSettings](config.data.all_sets().values())
+        settings = dict(config.rollout) | {"max_total_tokens": self.limits.context}
+        rewarded = config.rollout.has_reward or any(each.rm_type or each.custom_rm_path for each in sets)
+        if algorithm.advantage == "none" and not rewarded:
+            settings["custom_rm_path"] = "rollout.teacher.no_reward"
+        if algorithm.name == "dapo" and config.rollout.dynamic_sampling_filter_path is None:
+            settings["dynamic_sampling_filter_path"] = "rollout.rewards_differ"
         args = Args(
-            **dict(config.rollout) | {"max_total_tokens": self.limits.context},
+            **settings,
+            teacher=algorithm.teacher if algorithm.distill_weight else [],
             seed=config.seed,
             run_dir=config.run_dir,
             apply_chat_template=config.data.apply_chat_template is not False,
             chat_template_kwargs=config.model.chat_template_kwargs,
         )
-        sets = [*config.data.all_sets().values(), *config.eval.all_sets(config.data).values()]
+        sets = [*sets, *config.eval.all_sets(config.data).values()]
         check_plugins(args, sets)
         if any(each.rm_type and (each.custom_rm_path or args.custom_rm_path) for each in sets):
             log.warning("A task set's rm_type only reaches metadata, because a custom_rm_path comes before it.")
@@ -76,9 +130,13 @@ class Inputs:
         if not (data.all_sets() or rollout.data_source_path or rollout.rollout_function_path):
             raise UserError("data.path is required.")
         sets = [PromptSet(name, settings, self.args, "train") for name, settings in data.all_sets().items()]
-        if rollout.n_samples_per_prompt == 1 and not rollout.custom_reward_post_process_path:
+        algorithm = self.config.algorithm.filled()
+        if algorithm.distill_weight and not (algorithm.teacher or rollout.plays_own_episodes):
+            raise UserError("Distilling needs algorithm.teacher: the address of a `tandem serve` without --weights.")
+        by_group = algorithm.advantage in BY_GROUP and not rollout.custom_reward_post_process_path
+        if rollout.n_samples_per_prompt == 1 and by_group and not algorithm.distill_weight:
             log.warning("With rollout.n_samples_per_prompt = 1 every advantage is zero, and nothing is learnt.")
-        return Mixture(sets, self.args.n_samples_per_prompt, data.shuffle, self.config.seed)
+        return Mixture(sets, self.args.n_samples_per_prompt, data, self.config.seed)
 
     @cached_property
     def evaluator(self) -> Evaluator:

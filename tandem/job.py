@@ -1,14 +1,18 @@
 """`tandem train` and `tandem run`: check the inputs, set the parts up, run the loop, export."""
 
+import atexit
 import logging
 import os
-from contextlib import ExitStack, closing
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from bridge import WeightClient
-from bridge.errors import UserError
-from bridge.network import Server, check_exposure, dialable
+from bridge.errors import UserError, exit_status
+from bridge.network import check_exposure, dialable
 from rollout.buffers import MEMORY, open_buffer
 from rollout.evaluation import Evaluator
 from rollout.exchange import Bookmark, Exchange, Finished
@@ -36,17 +40,12 @@ class Plan:
     explores: bool
 
 
-def _plan(config: RunConfig, start_servers: bool, replayed: Path | None) -> Plan:
+def _plan(config: RunConfig, placement: Placement, start_servers: bool, replayed: Path | None) -> Plan:
     """Find every mistake that can be found before the weights load."""
-    placement = Placement({}, [])
-    if start_servers and not config.rollout.publish_only:
-        placement = place(config.server, visible_gpus(), os.environ)
-        check_server_python(config.server, placement)
-    # Before anything imports JAX, a plugin included.
-    os.environ.update(placement.trainer_environment)
     check_exposure(config.weights.listen, config.insecure)
     inputs = Inputs(config)
     inputs.model.checked_table()
+    inputs.check_algorithm()
     explores = not replayed and (start_servers or config.buffer.url == MEMORY)
     if explores or config.rollout.custom_rollout_log_function_path:
         inputs.read(tasks=explores)
@@ -60,56 +59,90 @@ def _plan(config: RunConfig, start_servers: bool, replayed: Path | None) -> Plan
 
 
 def run_job(config: RunConfig, start_servers: bool, replayed: Path | None = None) -> None:
-    plan = _plan(config, start_servers, replayed)
-    run, progress = RunFolder(config.run_dir), Progress(plan.steps)
+    placement = Placement({}, [])
+    if start_servers and config.trainer.hosts.several:
+        raise UserError("`tandem run` is for one machine. With trainer.hosts, start `tandem train` on each.")
+    if start_servers and not config.rollout.publish_only:
+        placement = place(config.server, visible_gpus(), os.environ)
+        check_server_python(config.server, placement)
+    # Before anything imports JAX, a plugin included.
+    os.environ.update(placement.trainer_environment)
+    with _joined(config) as index:
+        if index == 0:
+            _lead(config, _plan(config, placement, start_servers, replayed))
+            return
+        from tandem.team import assembled
+
+        with assembled(Inputs(config), {}) as team:
+            team.follow()
+
+
+@contextmanager
+def _joined(config: RunConfig) -> Iterator[int]:
+    """Gives this process's place among the trainer's."""
+    if not config.trainer.hosts.several:
+        yield 0
+        return
+    from trainer_jax.hosts import join
+
+    index = join(config.trainer.hosts)
+    try:
+        yield index
+    except BaseException as error:
+        # At exit JAX would wait for the others, which are waiting for this one. Its end makes theirs.
+        atexit.register(os._exit, exit_status(error))
+        raise
+
+
+def _lead(config: RunConfig, plan: Plan) -> None:
+    run, progress, inputs = RunFolder(config.run_dir), Progress(plan.steps), plan.inputs
     with run.claimed(), progress.shown():
         progress.waiting("the model to load")
         from bridge.convert.checkpoint import Checkpoint, check_path, saved_steps
         from bridge.convert.folders import export_model
+        from tandem.resuming import check_resumable
+        from tandem.team import disband
 
-        start = progress.step = max(saved_steps(run.checkpoints), default=0)
-        check_path(run.path)
-        run.check_continuation(config, start)
-        if start < plan.steps:
+        check_path(inputs.checkpoints)
+        last = progress.step = max(saved_steps(inputs.checkpoints), default=0)
+        saved = Checkpoint(f"{inputs.checkpoints}/{last}") if last else None
+        bookmark = check_resumable(saved, inputs, plan.explores) if saved else Bookmark()
+        run.check_continuation(config, last)
+        if last < plan.steps:
             run.record_export(None)  # After a rollback, the same step will have other weights.
-            _train(config, plan, run, progress, start)
+            last = _train(config, plan, run, progress, last, bookmark)
         else:
-            log.info("%s has reached step %d already. Raise trainer.steps to continue it.", run.path, start)
-        last = max(start, plan.steps)
+            log.info("%s has reached step %d already. Raise trainer.steps to continue it.", run.path, last)
+        disband()
+        if last < plan.steps:
+            log.info("Stopped after step %d. The same command goes on from there.", last)
+            sys.exit(128 + signal.SIGTERM)
         if not plan.replay:
             with open_buffer(config.buffer.url) as buffer:
-                Exchange(buffer, plan.inputs.identity).tell(Finished(step=last))
+                Exchange(buffer, inputs.identity).tell(Finished(step=last))
         if run.exported_step != last:
             progress.waiting("the export")
-            export_model(Checkpoint(run.checkpoints / str(last)), run.model)
+            base = inputs.model if config.lora.rank and config.lora.merge else None
+            export_model(Checkpoint(f"{inputs.checkpoints}/{last}"), run.model, base=base)
             run.record_export(last)
     if after := run.read_samples("evals", last):
         print_comparison(run.read_samples("evals", 0), after)
     log.info("The trained model is in %s.", run.model)
 
 
-def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, start: int) -> None:
-    from bridge.convert.checkpoint import Checkpoint
+def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, start: int, bookmark: Bookmark) -> int:
     from tandem.loop import Loop
-    from tandem.publishing import Publisher
-    from trainer_jax.precision import Precision
-    from trainer_jax.trainer import Trainer
+    from tandem.team import assembled
 
-    inputs, model = plan.inputs, plan.inputs.model
+    inputs = plan.inputs
+    registry = inputs.args.servers.as_services() if plan.explores and not config.rollout.publish_only else {}
     with ExitStack() as stack:
-        publisher = stack.enter_context(closing(Publisher(config.weights, model.config, inputs.files)))
-        services = dict(publisher.service.as_services())
-        if plan.explores and not config.rollout.publish_only:
-            services |= inputs.args.servers.as_services()
-        server = stack.enter_context(Server(config.weights.listen, services, config.insecure))
-        log.info("Publishing weights at %s.", server.address)
+        team = stack.enter_context(assembled(inputs, registry))
         if plan.placement.servers:  # They dial as this does, and a certificate without this address would strand them.
-            with WeightClient(dialable(server.address)) as client:
+            with WeightClient(dialable(team.address)) as client:
                 client.get_version()
-        saved = Checkpoint(run.checkpoints / str(start)) if start else None
-        if saved:
+        if start:
             log.info("Resuming from step %d.", start)
-        bookmark = Bookmark.model_validate(saved.info.experience if saved else {})
         # Its servers stop after the exploring does, which would otherwise report them as failing.
         launcher = stack.enter_context(closing(Launcher(run.logs)))
         experience: Experience | Replay
@@ -120,22 +153,17 @@ def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, st
             url, staleness = config.buffer.url, config.rollout.max_staleness
             experience = Experience(url, inputs.identity, staleness, bookmark, plan.steps, explorer_at)
             stack.callback(experience.close)
-        precision = Precision.for_backend(config.weights.dtype)
-        trainer = Trainer(model, config.trainer, config.algorithm, config.rollout.temperature, precision, saved)
-        log.info(
-            "Training on %d x %s in %s.", trainer.mesh.size, trainer.mesh.devices[0].device_kind, precision.compute
-        )
+        team.load(start, plan.steps)
         run.rewind(start)
         run.write_config(config)
 
         # Only now: vLLM measures a GPU's free memory as it starts, so JAX must have taken its share.
-        weights = config.weights.folder or dialable(server.address)
-        launcher.start(model.path, config.server, plan.placement, server.address, weights)
+        weights = config.weights.folder or dialable(team.address)
+        launcher.start(inputs.model.path, inputs.server_settings, plan.placement, team.address, weights)
 
         def on_wait(what: str) -> None:
-            publisher.check()
             launcher.check()
             progress.waiting(what)
 
-        record = Recorder(inputs, run, progress)
-        Loop(inputs, trainer, experience, plan.evaluator, publisher, record, on_wait).train(start, plan.steps)
+        loop = Loop(config, team, experience, plan.evaluator, Recorder(inputs, run, progress), on_wait)
+        return loop.train(start, plan.steps)

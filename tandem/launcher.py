@@ -51,6 +51,7 @@ class Launcher:
                 "weights": weights,
                 "trainer": dialable(trainer),
                 "drain": settings.drain,
+                "max-lora-rank": settings.max_lora_rank,
                 "tensor-parallel-size": settings.tensor_parallel_size,
                 "max-model-len": settings.max_model_len,
                 "gpu-memory-utilization": place.gpu_memory_utilization,

@@ -1,29 +1,43 @@
 """Hands each version to the weight service, and to the sync folder if there is one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from bridge import WEIGHTS_SEQ_NO, WeightStore
+from bridge.adapter import Adapter
 from bridge.service import WeightService
 from bridge.settings import WeightSettings
+from bridge.shards import Shards
 from bridge.sync.publisher import FolderPublisher
 from bridge.versions import Version
-from trainer_jax.trainer import Trainer
 
 
 class Publisher:
-    def __init__(self, settings: WeightSettings, config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-        self._store, self._config, self._files = WeightStore(), config, files
-        self.service = WeightService(self._store)
-        self._folder = FolderPublisher(settings.folder, settings.keep, config, files) if settings.folder else None
+    """Each process of a trainer has one, for its share of the tensors. That of process 0 offers the whole."""
 
-    def publish(self, trainer: Trainer, step: int) -> Version:
-        """The trainer casts and copies its weights. Hashing, encoding and writing go on in the background."""
-        self.settle()  # Until then, the version before the last is in memory too.
-        version, weights = Version(self._store.lineage, step), trainer.published_weights()
-        self._store.push({WEIGHTS_SEQ_NO: step, "weights": weights}, config=self._config, files=self._files)
+    def __init__(
+        self, settings: WeightSettings, config: Mapping[str, Any], files: Mapping[str, bytes], adapter: Adapter | None
+    ) -> None:
+        self._store, self._config, self._files, self._adapter = WeightStore(), config, files, adapter
+        self.service, self.lineage = WeightService(self._store), self._store.lineage
+        self._folder = (
+            FolderPublisher(settings.folder, settings.keep, config, files, adapter) if settings.folder else None
+        )
+        self._shards: Shards | None = None
+
+    def include(self, addresses: Sequence[str]) -> None:
+        """Those of the other processes."""
+        self._shards = Shards(addresses)
+        self.service.history.elsewhere = self._shards.entries
+
+    def publish(self, weights: Mapping[str, np.ndarray], step: int) -> Version:
+        """Hashing, encoding and writing go on in the background."""
+        state, version = {WEIGHTS_SEQ_NO: step, "weights": weights}, Version(self.lineage, step)
+        self._store.push(state, lineage=self.lineage, config=self._config, files=self._files, adapter=self._adapter)
         if self._folder:
-            self._folder.publish(version, weights)
+            self._folder.publish(version, weights, self._shards)
         return version
 
     def settle(self) -> None:
@@ -36,5 +50,7 @@ class Publisher:
             self._folder.check()
 
     def close(self) -> None:
+        if self._shards:
+            self._shards.close()
         if self._folder:
             self._folder.close()

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 import shutil
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -75,7 +74,7 @@ class RunFolder:
         with lock:
             yield
 
-    def check_continuation(self, config: RunConfig, step: int) -> None:
+    def check_continuation(self, config: RunConfig, step: int, fixed: Sequence[str] = ()) -> None:
         """Make sure that starting after `step` with `config` continues this run, and loses nothing."""
         if not step and self.model.exists():
             raise UserError(f"{self.path} has a trained model but no checkpoint to resume. Use a new run_dir.")
@@ -87,11 +86,8 @@ class RunFolder:
             raise UserError(f"{self._config} is not valid TOML in UTF-8: {error}") from None
         now = _flat(_without_none(config.model_dump()))
         changed = [name for name in earlier if now.get(name) != earlier[name]]
-        for name in (name for name in changed if re.fullmatch(r"(model|data|data\.sets\..*)\.path", name)):
-            raise UserError(
-                f"{self.path} is a run with {name} = {earlier[name]}, not {now.get(name)}. Use a new run_dir. "
-                f"To continue that run all the same, change {name} in {self._config}."
-            )
+        for name in (name for name in changed if name in fixed):
+            raise UserError(f"{self.path} has {name} = {earlier[name]}, not {now.get(name)}. Use a new run_dir.")
         if changed := [name for name in changed if name not in ("run_dir", "trainer.steps", "trainer.epochs")]:
             log.warning("These settings differ from the run so far: %s.", ", ".join(changed))
 

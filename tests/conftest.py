@@ -8,7 +8,7 @@ from hypothesis import settings
 from tandem.cli import NO_TELEMETRY
 
 # Before anything imports JAX, transformers or vLLM.
-os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", GRPC_ENABLE_FORK_SUPPORT="0")
+os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", GRPC_ENABLE_FORK_SUPPORT="0")
 for name in [name for name in os.environ if name.startswith("TANDEM_")]:
     del os.environ[name]
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.

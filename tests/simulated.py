@@ -61,7 +61,10 @@ class Numbered:
     sets = ("one",)
 
     def __init__(self, size):
-        self._size = size
+        self._size, self.contents = size, {}
+
+    def check_unchanged(self, earlier):
+        assert earlier == self.contents
 
     def group_at(self, position):
         first = position * self._size

@@ -1,62 +1,119 @@
-"""Each algorithm is a row: an advantage, a token loss and a normalisation."""
+"""The `[algorithm]` section. Each algorithm is a row: an advantage, a token loss and a normalisation."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, Self
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-Tokens = Float[Array, "rows tokens"]
+from bridge.errors import suggestion
+from bridge.settings import Address, Anchored, Section, anchor_plugin
 
 
-def centred(rewards: Float[np.ndarray, "group"]) -> Float[np.ndarray, "group"]:
-    # Shifting first makes equal rewards exactly zero. The mean of eight times 0.35 is not 0.35.
-    shifted = rewards - rewards[0]
-    return shifted - shifted.mean()
-
-
-def standardised(rewards: Float[np.ndarray, "group"]) -> Float[np.ndarray, "group"]:
-    spread = centred(rewards).std(ddof=1) if len(rewards) > 1 else 0
-    return centred(rewards) / (spread + 1e-6)
-
-
-def _ratio(log_probs: Tokens, sampler_log_probs: Tokens) -> Tokens:
-    # An infinite ratio would make the gradient NaN even where the loss does not use it.
-    return jnp.exp(jnp.minimum(log_probs - sampler_log_probs, 20))
-
-
-def clipped_loss(log_probs: Tokens, sampler_log_probs: Tokens, advantages: Tokens) -> Tokens:
-    """PPO's pessimistic clip."""
-    ratio = _ratio(log_probs, sampler_log_probs)
-    return -advantages * jnp.where(advantages > 0, jnp.minimum(ratio, 1.2), jnp.maximum(ratio, 0.8))
-
-
-def trust_region_loss(log_probs: Tokens, sampler_log_probs: Tokens, advantages: Tokens) -> Tokens:
-    """Importance-weighted REINFORCE, without the tokens whose probability has already moved far enough."""
-    weight = jax.lax.stop_gradient(jnp.minimum(_ratio(log_probs, sampler_log_probs), 20))
-    moved = jnp.sign(advantages) * (jnp.exp(log_probs) - jnp.exp(sampler_log_probs))
-    return jnp.where(moved > 0.2, 0, -weight * advantages * log_probs)
-
-
-def mean_of_episodes(tokens: Int[np.ndarray, "episodes"]) -> Float[np.ndarray, "episodes"]:
-    return 1 / (tokens * len(tokens))
-
-
-def mean_of_tokens(tokens: Int[np.ndarray, "episodes"]) -> Float[np.ndarray, "episodes"]:
-    return np.ones(len(tokens)) / tokens.sum()
-
-
-class Algorithm(NamedTuple):
-    advantage: Callable[[np.ndarray], np.ndarray]  # From the rewards of one group's episodes.
-    token_loss: Callable[[Tokens, Tokens, Tokens], Tokens]
-    # From each episode's number of trained tokens, the weight of one of them in the step's loss. Fixing the weights
-    # before packing is what makes the gradient the same for any split over micro-batches and devices.
-    normalisation: Callable[[np.ndarray], np.ndarray]
+def _row(advantage: str, loss: str, normalisation: str, **constants: float) -> dict[str, Any]:
+    usual = {"clip_low": 0.2, "clip_high": 0.2, "max_ratio": 20.0, "distill_weight": 0.0}
+    return {"advantage": advantage, "loss": loss, "normalisation": normalisation} | usual | constants
 
 
 ALGORITHMS = {
-    "grpo": Algorithm(standardised, clipped_loss, mean_of_episodes),
-    "dppo": Algorithm(centred, trust_region_loss, mean_of_tokens),
+    "grpo": _row("standardised", "clip", "episodes"),
+    "dr_grpo": _row("centred", "clip", "constant"),
+    "dapo": _row("standardised", "clip", "tokens", clip_high=0.28),
+    "rloo": _row("leave_one_out", "clip", "tokens"),
+    "gspo": _row("standardised", "episode_clip", "episodes", clip_low=3e-4, clip_high=4e-4),
+    "cispo": _row("standardised", "weighted", "tokens", max_ratio=5.0),
+    "dppo": _row("centred", "trust_region", "tokens"),
+    "reinforce_pp": _row("whitened", "clip", "tokens"),
+    "ppo": _row("gae", "clip", "tokens"),
+    "distill": _row("none", "trust_region", "tokens", distill_weight=1.0),
 }
+BY_GROUP = ("standardised", "centred", "leave_one_out")
+
+
+def is_plugin(name: str | None) -> bool:
+    return "." in (name or "")
+
+
+class AlgorithmSettings(Section):
+    name: str = "dppo"
+    """The row that the settings below come from, unless they are given."""
+
+    advantage: Annotated[str | None, Anchored(anchor_plugin)] = None
+    """standardised, centred, leave_one_out, whitened, gae, none, or a plugin."""
+
+    loss: Annotated[str | None, Anchored(anchor_plugin)] = None
+    """clip, episode_clip, weighted, trust_region, or a plugin."""
+
+    normalisation: Literal["episodes", "tokens", "constant"] | None = None
+    """The mean of each episode's mean, the mean over tokens, or the sum over episodes x max_new_tokens."""
+
+    clip_low: float | None = Field(None, ge=0, le=1)
+    """How far below 1 the clip lies."""
+
+    clip_high: NonNegativeFloat | None = None
+    """How far above 1 it lies."""
+
+    max_ratio: PositiveFloat | None = None
+    """The cap on a token's weight, in the weighted and trust_region losses."""
+
+    max_shift: PositiveFloat = 0.2
+    """How far a probability may move from the sampler's, in the trust_region loss."""
+
+    kl_weight: NonNegativeFloat = 0.0
+    """Of the KL to the model that the run started from."""
+
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """How that is estimated from a sampled token."""
+
+    entropy_weight: float = 0.0
+    """Of the entropy bonus."""
+
+    minibatches: PositiveInt = 1
+    """How many optimizer steps a batch's groups are divided between."""
+
+    passes: PositiveInt = 1
+    """How often each batch is gone through."""
+
+    correction: Literal["none", "truncated", "masked"] = "none"
+    """Take ratios against a recomputed old policy, and weight each token by that policy over the sampler."""
+
+    correction_low: NonNegativeFloat = 0.5
+    """A masked weight below this is zero."""
+
+    correction_high: PositiveFloat = 2.0
+    """A weight above this is cut to it, or if masked, is zero."""
+
+    gamma: float = Field(1.0, gt=0, le=1)
+    """The discount for each trained token, in whitened and gae."""
+
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """Zero trusts the critic's next value, and one the final reward."""
+
+    value_clip: PositiveFloat = 0.2
+    """How far a value may move within a batch."""
+
+    critic_learning_rate: NonNegativeFloat = 1e-5
+    """It follows the same schedule as the policy's."""
+
+    critic_warmup_steps: NonNegativeInt = 0
+    """For so many steps, only the critic learns."""
+
+    distill_weight: NonNegativeFloat | None = None
+    """Of the teacher's logprob minus the sampler's, which is added to each token's advantage."""
+
+    teacher: list[Address] = Field(default_factory=list)
+    """HOST:PORT of the teacher: one or more `tandem serve` without --weights."""
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if self.name not in ALGORITHMS:
+            raise ValueError(f"name must be one of {', '.join(ALGORITHMS)}.{suggestion(self.name, ALGORITHMS)}")
+        for part in ("advantage", "loss"):
+            known, given = sorted({row[part] for row in ALGORITHMS.values()}), getattr(self, part)
+            if not (given is None or given in known or is_plugin(given)):
+                raise ValueError(f"{part} must be a plugin, or one of {', '.join(known)}.{suggestion(given, known)}")
+        if self.correction_low > self.correction_high:
+            raise ValueError("correction_low cannot exceed correction_high")
+        return self
+
+    def filled(self) -> Any:
+        """With its row's values wherever it has none of its own."""
+        return self.model_copy(update={k: v for k, v in ALGORITHMS[self.name].items() if getattr(self, k) is None})

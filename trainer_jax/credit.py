@@ -1,57 +1,114 @@
 """Decides which samples a step trains on, and with what advantage and weight."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from rollout.sample import Sample
-from trainer_jax.algorithms import Algorithm
+from bridge.errors import UserError
+from rollout.sample import Sample, episodes
+from trainer_jax.advantages import Advantage, Scored
 
 
-class Credited(NamedTuple):
-    sample: Sample
-    advantage: float
-    token_weight: float
+@dataclass
+class Item:
+    """A sample up to its last trained token. What follows may be a tool's reply of any length, and changes nothing."""
+
+    tokens: list[int]
+    columns: dict[str, np.ndarray]
+    """Each has a value for each response token. `mask` is always there."""
+    episode: int = 0
+    group: int | None = None
+    position: int = 0
+    """Among the step's scored samples."""
+
+    @property
+    def length(self) -> int:
+        return len(self.columns["mask"])
+
+    @property
+    def trained(self) -> int:
+        return int(np.count_nonzero(self.columns["mask"]))
 
 
-def _trimmed(sample: Sample) -> Sample:
-    """Nothing that is trained depends on the masked tokens at its end, which may be a tool's reply of any length."""
-    for name in ("loss_mask", "rollout_log_probs"):
+def scored_samples(samples: Sequence[Sample]) -> list[Scored]:
+    """Unscored samples count nowhere."""
+    step = []
+    for number, siblings in enumerate(episodes(sample for sample in samples if sample.reward is not None)):
+        rewards = [sample.total_reward or 0 for sample in siblings]
+        step += [
+            Scored(sample, number, rewards[0] + float(np.mean(np.subtract(rewards, rewards[0])))) for sample in siblings
+        ]
+    return step
+
+
+def _item(position: int, scored: Scored) -> Item:
+    sample = scored.sample
+    for name in ("loss_mask", "rollout_log_probs", "teacher_log_probs"):
         if (values := getattr(sample, name)) is not None and len(values) != sample.response_length:
             raise ValueError(f"Sample {sample.index} has {len(values)} {name} for {sample.response_length} tokens.")
     if sample.response_length >= len(sample.tokens):
         raise ValueError(f"Sample {sample.index} has no prompt before its {sample.response_length} response tokens.")
     length = int(np.flatnonzero(sample.response_mask)[-1]) + 1
-    return replace(
-        sample,
-        tokens=sample.tokens[: len(sample.tokens) - sample.response_length + length],
-        response_length=length,
-        loss_mask=sample.response_mask[:length],
-        rollout_log_probs=sample.rollout_log_probs and sample.rollout_log_probs[:length],
-    )
+    columns = {"mask": np.array(sample.response_mask[:length], float)}
+    columns["sampled"] = columns["mask"] * (sample.rollout_log_probs is not None)
+    if sample.rollout_log_probs is not None:
+        columns["sampler"] = np.array(sample.rollout_log_probs[:length], float)
+    tokens = sample.tokens[: len(sample.tokens) - sample.response_length + length]
+    return Item(tokens, columns, scored.episode, sample.group_index, position)
 
 
-def assign_credit(samples: Sequence[Sample], algorithm: Algorithm) -> list[Credited]:
-    """Unscored samples count nowhere. Removed and wholly masked ones count only in their group's baseline."""
-    groups: dict[int | None, dict[Hashable, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-    for position, sample in enumerate(samples):
-        if sample.total_reward is not None:
-            episode = ("alone", position) if sample.rollout_id is None else sample.rollout_id
-            groups[sample.group_index][episode].append(sample)
+def trained_items(step: Sequence[Scored]) -> list[Item]:
+    """Removed and wholly masked samples count only in the baseline."""
+    wanted = (not scored.sample.remove_sample and any(scored.sample.response_mask) for scored in step)
+    return [_item(position, step[position]) for position, wants in enumerate(wanted) if wants]
 
-    episodes = []
-    for group in groups.values():
-        rewards = np.array([np.mean([s.total_reward for s in siblings]) for siblings in group.values()], float)
-        for siblings, advantage in zip(group.values(), algorithm.advantage(rewards), strict=True):
-            if trained := [_trimmed(s) for s in siblings if not s.remove_sample and any(s.response_mask)]:
-                episodes.append((trained, advantage))
 
-    tokens = np.array([sum(np.count_nonzero(s.response_mask) for s in trained) for trained, _ in episodes])
-    return [
-        Credited(sample, advantage if sample.advantage is None else sample.advantage, weight)
-        for (trained, advantage), weight in zip(episodes, algorithm.normalisation(tokens), strict=True)
-        for sample in trained
-    ]
+def assign_advantages(items: Sequence[Item], step: Sequence[Scored], advantage: Advantage, settings: Any) -> None:
+    values = {item.position: item.columns.get("value") for item in items}
+    given = advantage([scored._replace(values=values.get(n)) for n, scored in enumerate(step)], settings)
+    for item in items:
+        sample, columns = step[item.position].sample, item.columns
+        own = np.broadcast_to(given[item.position], sample.response_length)[: item.length]
+        if "value" in columns:
+            columns["return"] = own + columns["value"]
+        columns["advantage"] = own if sample.advantage is None else np.full(item.length, sample.advantage)
+        if settings.distill_weight:
+            if sample.teacher_log_probs is None:
+                raise UserError(f"Distilling needs teacher_log_probs, and sample {sample.index} has none.")
+            columns["teacher_gap"] = np.array(sample.teacher_log_probs[: item.length]) - columns["sampler"]
+            columns["advantage"] = columns["advantage"] + settings.distill_weight * columns["teacher_gap"]
+
+
+def assign_weights(items: Sequence[Item], normalisation: str, max_new_tokens: int) -> None:
+    """Each token's share of the loss. Fixing it before packing makes the gradient the same for any split."""
+    tokens: Counter[int] = Counter()
+    for item in items:
+        tokens[item.episode] += item.trained
+    total = tokens.total()
+    for item in items:
+        divisors = {
+            "episodes": len(tokens) * tokens[item.episode],
+            "tokens": total,
+            "constant": len(tokens) * max_new_tokens,
+        }
+        item.columns["weight"] = item.columns["mask"] / divisors[normalisation]
+
+
+def assign_episode_ratios(items: Sequence[Item], log_probs: Sequence[np.ndarray], old: str) -> None:
+    """On the host, because an episode's siblings need not share a micro-batch."""
+    ratios: dict[int, list[np.ndarray]] = {}
+    for item, own in zip(items, log_probs, strict=True):
+        ratios.setdefault(item.episode, []).append((own - item.columns[old])[item.columns["mask"] > 0])
+    for item in items:
+        item.columns["episode_log_ratio"] = np.full(item.length, np.concatenate(ratios[item.episode]).mean())
+
+
+def minibatches(items: Sequence[Item], count: int) -> list[list[Item]]:
+    """Groups stay whole, and so share their prompt, unless there are too few of them."""
+    key = "group" if len({item.group for item in items}) >= count else "episode"
+    units = list(dict.fromkeys(getattr(item, key) for item in items))
+    part_of = {unit: number * min(count, len(units)) // len(units) for number, unit in enumerate(units)}
+    return [[item for item in items if part_of[getattr(item, key)] == part] for part in range(min(count, len(units)))]

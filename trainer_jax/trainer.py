@@ -1,131 +1,177 @@
-"""A model being trained: its sharded parameters and optimizer state, from loading to saving."""
+"""A model being trained: what one step does, and the state that outlives it."""
 
 import logging
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
 from bridge.architecture import read_architecture
-from bridge.convert import checkpoint
+from bridge.convert.checkpoint import Checkpoint
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
-from bridge.names import Parameter
+from bridge.names import HEAD, adapter_table, value_head
 from rollout.sample import Sample
-from trainer_jax import step
-from trainer_jax.algorithms import ALGORITHMS
-from trainer_jax.credit import assign_credit
+from trainer_jax import credit, losses
+from trainer_jax.advantages import ADVANTAGES, Advantage
+from trainer_jax.algorithms import AlgorithmSettings
+from trainer_jax.credit import Item
 from trainer_jax.decoder import Decoder, Params
-from trainer_jax.packing import pack
+from trainer_jax.learner import Learner, Totals
+from trainer_jax.loading import load
+from trainer_jax.memory import ADVICE
+from trainer_jax.metrics import step_metrics
+from trainer_jax.optimizer import rate_share
+from trainer_jax.packing import Microbatch
 from trainer_jax.precision import Precision
-from trainer_jax.settings import AlgorithmSettings, TrainerSettings
-from trainer_jax.sharding import make_mesh, sharding
+from trainer_jax.settings import LoraSettings, TrainerSettings
+from trainer_jax.sharding import make_mesh
 
 log = logging.getLogger(__name__)
 
-# Saved under these names, so that checkpoints do not depend on how Optax nests its states.
-ADAM_FIELDS = ("count", "mu", "nu")
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides what a step computes, besides the weights and the samples."""
+
+    settings: TrainerSettings
+    algorithm: AlgorithmSettings
+    precision: Precision
+    lora: LoraSettings | None = None
+    temperature: float = 1.0
+    max_new_tokens: int = 1
+    last_step: int = 1
+    seed: int = 0
+    advantage: Advantage | None = None  # These two are plugins.
+    loss: losses.Loss | None = None
 
 
-def _read_shard(folder: ModelFolder, parameter: Parameter, index: Any) -> np.ndarray:
-    if parameter.stacked:
-        return np.stack([folder.read(name, index[1:]) for name in list(parameter.tensors)[index[0]]], dtype=np.float32)
-    return folder.read(parameter.pattern, index).astype(np.float32)
-
-
-def _adam_fields(state: Any) -> dict[str, Any]:
-    return {name: optax.tree.get(state, name) for name in ADAM_FIELDS}
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        cause = str(error).splitlines()[0]
+        raise UserError(f"The trainer ran out of memory. {ADVICE} `tandem check` can show the needs. {cause}") from None
 
 
 class Trainer:
-    def __init__(
-        self,
-        folder: ModelFolder,
-        settings: TrainerSettings,
-        algorithm: AlgorithmSettings,
-        temperature: float,
-        precision: Precision,
-        resume_from: checkpoint.Checkpoint | None = None,
-    ) -> None:
-        model = read_architecture(folder.config)
-        self.mesh = make_mesh(settings.mesh, model)
-        self.decoder = partial(Decoder, model=model, precision=precision, mesh=self.mesh)
-        self._table, self._dtypes = folder.checked_table(), folder.source_dtypes()
-        self._settings, self._algorithm, self._precision = settings, ALGORITHMS[algorithm.name], precision
-        optimizer = step.make_optimizer(settings, self._table)
-
-        whole = sharding(self.mesh)
-        layout = {row.name: sharding(self.mesh, *row.axes) for row in self._table}
-        params = {r.name: jax.ShapeDtypeStruct(r.shape, jnp.float32, sharding=layout[r.name]) for r in self._table}
-        state = jax.eval_shape(optimizer.init, params)
-        state_layout = optax.tree.set(state, count=whole, mu=layout, nu=layout)
-        if resume_from is None:
-            self.params: Params = {
-                row.name: jax.make_array_from_callback(row.shape, layout[row.name], partial(_read_shard, folder, row))
-                for row in self._table
-            }
-            self.optimizer_state = jax.jit(optimizer.init, out_shardings=state_layout)(self.params)
-        else:
-            if read_architecture(resume_from.config) != model:
-                raise UserError(f"{resume_from.path} holds another model than {folder.path}. Use a new run_dir.")
-            self.params = resume_from.restore("params", params)
-            adam = {"count": jax.ShapeDtypeStruct((), jnp.int32, sharding=whole), "mu": params, "nu": params}
-            self.optimizer_state = optax.tree.set(state, **resume_from.restore("optimizer", adam))
-
-        totals = step.Totals(params, *[jax.ShapeDtypeStruct((), jnp.float32, sharding=whole)] * 3)  # type: ignore[arg-type]
-        totals_layout = jax.tree.map(lambda leaf: leaf.sharding, totals)
-        self._zero_totals = jax.jit(lambda: jax.tree.map(jnp.zeros_like, totals), out_shardings=totals_layout)
-        self._accumulate = jax.jit(
-            partial(step.accumulate, self.decoder, self._algorithm, temperature),
-            out_shardings=totals_layout,
-            donate_argnums=1,
+    @explaining_memory()
+    def __init__(self, folder: ModelFolder, recipe: Recipe, resume_from: Checkpoint | None = None) -> None:
+        model, settings, lora, precision = (
+            read_architecture(folder.config),
+            recipe.settings,
+            recipe.lora,
+            recipe.precision,
         )
-        self._norm = jax.jit(optax.tree.norm)
-        self._update = jax.jit(
-            partial(step.update, optimizer), out_shardings=(layout, state_layout), donate_argnums=(0, 1)
+        self._recipe, self._algorithm = recipe, recipe.algorithm.filled()
+        self.mesh, table = make_mesh(settings, model), folder.checked_table()
+        self.decoder = partial(
+            Decoder,
+            model=model,
+            precision=precision,
+            mesh=self.mesh,
+            remat=settings.remat,
+            lora_scale=lora.scale if lora else 0,
+        )
+        base: Params = {}
+        if lora:
+            # Servers keep the folder's own bits, so those are rounded only if the arithmetic would round them.
+            exact = set(folder.source_dtypes().values()) == {"bfloat16"}
+            base = load(folder, table, self.mesh, "bfloat16" if exact else precision.compute)
+            table = adapter_table(model, lora.rank, lora.targets)
+        self._reference = base or (
+            load(folder, table, self.mesh, precision.published) if self._algorithm.kl_weight else {}
         )
 
-    def gradient(self, samples: Sequence[Sample]) -> tuple[step.Totals, int]:
-        """The whole step's loss and gradient, and the number of tokens they come from."""
-        totals, tokens = self._zero_totals(), 0
-        for batch in pack(
-            assign_credit(samples, self._algorithm), self.mesh.size, self._settings.tokens_per_microbatch
-        ):
-            tokens += int(np.count_nonzero(batch.weights))
-            placed = jax.device_put(batch, sharding(self.mesh, "batch"))
-            # Staying at most one micro-batch ahead of the devices keeps Ctrl-C prompt.
-            totals.loss.block_until_ready()
-            totals = self._accumulate(self.params, totals, placed)
-        return totals, tokens
+        terms = partial(losses.policy_terms, recipe.loss or losses.LOSSES[self._algorithm.loss], self._algorithm)
+        self.policy, self.critic = Learner(table, base, self._log_probs, terms, self.mesh, settings), None
+        if self._algorithm.advantage == "gae":
+            rows = [*(row for row in table if row.pattern != HEAD), value_head(model)]
+            terms = partial(losses.critic_terms, self._algorithm)
+            self.critic = Learner(rows, base, self._values, terms, self.mesh, settings)
+        for prefix, learner in self._learners().items():
+            if resume_from and resume_from.has(f"{prefix}params"):
+                learner.params = resume_from.restore(f"{prefix}params", learner.layout)
+            else:
+                learner.params = load(folder, learner.table, self.mesh, seed=recipe.seed)
+            if resume_from and resume_from.has(f"{prefix}optimizer"):
+                learner.optimizer.state = resume_from.restore(f"{prefix}optimizer", learner.optimizer.layout)
+            else:
+                learner.optimizer.start()
 
-    def step(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """One optimizer step. It is skipped if there is nothing to train on, or anything in it is not finite."""
-        totals, tokens = self.gradient(samples)
-        loss, norm = float(totals.loss), float(self._norm(totals.gradient))
-        applied = tokens > 0 and math.isfinite(loss) and math.isfinite(norm)
-        if applied:
-            updated = self._update(self.params, self.optimizer_state, totals.gradient)
-            self.params, self.optimizer_state = jax.block_until_ready(updated)  # Or publishing would get its time.
-        else:
-            reason = "its loss or gradient is not finite" if tokens else "it has no scored tokens"
-            log.warning("A step left the weights as they were: %s.", reason)
-        gap = float(totals.gap) / compared if (compared := float(totals.compared)) else math.nan
-        return {"loss": loss, "grad_norm": norm, "logprob_gap": gap, "trained_tokens": tokens, "skipped": not applied}
+    def _learners(self) -> dict[str, Learner]:
+        return {"": self.policy} | ({"critic_": self.critic} if self.critic else {})
 
-    def published_weights(self) -> dict[str, np.ndarray]:
-        """Under HuggingFace's names, in host memory that no later step will touch."""
-        weights: dict[str, np.ndarray] = {}
-        for row in self._table:
-            cast = np.array(self.params[row.name].astype(self._precision.published))
-            weights |= {name: cast[index] for name, index in row.tensors.items()}
-        return weights
+    @property
+    def state(self) -> dict[str, Any]:
+        """The trees of a checkpoint."""
+        trees: dict[str, Any] = {}
+        for prefix, learner in self._learners().items():
+            trees |= {f"{prefix}params": learner.params, f"{prefix}optimizer": learner.optimizer.state}
+        return trees
 
-    def save(self, path: Path, files: Mapping[str, bytes], step: int, experience: dict[str, Any]) -> None:
-        info = checkpoint.Info(step=step, experience=experience, dtypes=self._dtypes)
-        checkpoint.save(path, info, files, {"params": self.params, "optimizer": _adam_fields(self.optimizer_state)})
+    def _log_probs(self, params: Params, frozen: Params, batch: Microbatch) -> Any:
+        model = self.decoder(params, frozen)
+        hidden = model(batch.tokens, batch.positions, batch.segments, batch.branches)
+        with_gradient = bool(self._algorithm.entropy_weight or self._recipe.loss)
+        return model.log_probs(hidden, batch.targets, self._recipe.temperature, with_gradient)
+
+    def _values(self, params: Params, frozen: Params, batch: Microbatch) -> Any:
+        model = self.decoder(params, frozen)
+        return (model.values(model(batch.tokens, batch.positions, batch.segments, batch.branches)),)
+
+    def prepare(self, samples: Sequence[Sample]) -> list[Item]:
+        """All that is fixed before the step's first update."""
+        algorithm, step = self._algorithm, credit.scored_samples(samples)
+        items = credit.trained_items(step)
+
+        def record(column: str, scores: Sequence[np.ndarray]) -> None:
+            for item, own in zip(items, scores, strict=True):
+                item.columns.setdefault(column, own)
+
+        if algorithm.correction != "none" or not all("sampler" in item.columns for item in items):
+            record("old", old := self.policy.forward(items))
+            record("sampler", old)
+        if algorithm.kl_weight:
+            record("reference", self.policy.forward(items, self._reference))
+        if self.critic:
+            record("value", self.critic.forward(items))
+        if items:
+            credit.assign_advantages(items, step, self._recipe.advantage or ADVANTAGES[algorithm.advantage], algorithm)
+        return items
+
+    def _weighted(self, items: Sequence[Item]) -> Sequence[Item]:
+        algorithm = self._algorithm
+        credit.assign_weights(items, algorithm.normalisation, self._recipe.max_new_tokens)
+        if algorithm.loss == "episode_clip":
+            old = "sampler" if algorithm.correction == "none" else "old"
+            credit.assign_episode_ratios(items, self.policy.forward(items), old)
+        return items
+
+    def gradient(self, samples: Sequence[Sample]) -> Totals:
+        """The policy's, over the whole batch."""
+        return self.policy.gradient(self._weighted(self.prepare(samples)))
+
+    @explaining_memory()
+    def step(self, samples: Sequence[Sample], step: int = 1) -> dict[str, Any]:
+        """An update is skipped if there is nothing to train on, or anything in it is not finite."""
+        algorithm, items = self._algorithm, self.prepare(samples)
+        share = rate_share(self._recipe.settings, step, self._recipe.last_step)
+        warming_up = self.critic and step <= algorithm.critic_warmup_steps
+        rate = None if warming_up else share * self._recipe.settings.learning_rate
+        parts, policy, critic = credit.minibatches(items, algorithm.minibatches) * algorithm.passes, [], []
+        for part in parts:
+            if self.critic:
+                credit.assign_weights(part, "tokens", 1)
+                critic.append(self.critic.learn(part, share * algorithm.critic_learning_rate))
+            policy.append(self.policy.learn(self._weighted(part), rate))
+        if not parts or any(update["skipped"] for update in (*policy, *critic)):
+            log.warning("An update was skipped: %s.", "it is not finite" if parts else "the step has no scored tokens")
+        return step_metrics(samples, items, parts, policy, critic) | {"learning_rate": rate or 0.0}

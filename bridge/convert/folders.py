@@ -10,24 +10,42 @@ from bridge.convert import checkpoint, lazy
 from bridge.errors import UserError, some_of
 from bridge.export import MAX_SHARD_SIZE, appearing_whole, keep_other_files, write_model
 from bridge.huggingface import CONFIG, ModelFolder, read_companions
-from bridge.names import EMBEDDING, HEAD, Shape, check_tensors, parameter_table
+from bridge.manifest import Layout, content_digest
+from bridge.names import EMBEDDING, HEAD, adapter_table, check_tensors, parameter_table
 
 
 def convert(
-    source: str, target: Path, *, step: int | None = None, dtype: str | None = None, shard_size: str = MAX_SHARD_SIZE
+    source: str,
+    target: Path,
+    *,
+    step: int | None = None,
+    dtype: str | None = None,
+    shard_size: str = MAX_SHARD_SIZE,
+    merge: str | None = None,
 ) -> None:
-    """A checkpoint or a run folder becomes a HuggingFace folder; a HuggingFace model becomes a checkpoint."""
+    """A checkpoint or a run folder becomes a HuggingFace folder; a HuggingFace model becomes a checkpoint.
+
+    With `merge`, an adapter goes into that base, or if it is empty, into the one that it was trained on.
+    """
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} exists already. Name a new folder, or remove that one.")
-    if found := find_checkpoint(Path(source), step):
-        export_model(found, target, dtype, shard_size)
+    found = find_checkpoint(source, step)
+    adapter = found.info.adapter if found else None
+    if merge is not None and not adapter:
+        raise UserError(f"--merge is for the checkpoint of a LoRA run, and {source} is not one.")
+    if found:
+        base = (
+            ModelFolder(merge or adapter.config["base_model_name_or_path"]) if adapter and merge is not None else None
+        )
+        export_model(found, target, dtype, shard_size, base)
     elif step is not None:
         raise UserError(f"--step picks a checkpoint of a run folder, and {source} is not one.")
     else:
         import_model(ModelFolder(source), target, dtype)
 
 
-def find_checkpoint(source: Path, step: int | None) -> checkpoint.Checkpoint | None:
+def find_checkpoint(name: str, step: int | None) -> checkpoint.Checkpoint | None:
+    source = checkpoint.as_path(name)
     if checkpoint.is_checkpoint(source):
         found = checkpoint.Checkpoint(source)
         if step not in (None, found.info.step):
@@ -59,14 +77,16 @@ def import_model(folder: ModelFolder, target: Path, dtype: str | None = None) ->
 
 def model_tensors(
     source: checkpoint.Checkpoint, dtype: str | None = None
-) -> tuple[dict[str, tuple[np.dtype, Shape]], Callable[[str], np.ndarray]]:
+) -> tuple[Layout, Callable[[str], np.ndarray]]:
     """Under HuggingFace's names: each tensor's dtype and shape, and a function that reads one."""
-    table = parameter_table(read_architecture(source.config))
+    model, adapter = read_architecture(source.config), source.info.adapter
+    table = adapter_table(model, adapter.rank, adapter.config["target_modules"]) if adapter else parameter_table(model)
+    dtype = dtype or ("float32" if adapter else None)
     params = source.restore("params", type_handler_registry=lazy.OPENING)
     shapes = {name: tuple(store.shape) for name, store in params.items()}
     check_tensors(str(source.path), shapes, {row.name: row.shape for row in table})
     tensors = {name: params[row.name][index] for row in table for name, index in row.tensors.items()}
-    if HEAD in source.info.dtypes:
+    if HEAD in source.info.dtypes and not adapter:
         tensors.setdefault(HEAD, tensors[EMBEDDING])
     layout = {name: (np.dtype(dtype or source.info.dtypes[name]), tuple(t.shape)) for name, t in tensors.items()}
 
@@ -79,10 +99,36 @@ def model_tensors(
     return layout, read
 
 
+def _merged(
+    source: checkpoint.Checkpoint, base: ModelFolder, dtype: str | None
+) -> tuple[Layout, Callable[[str], np.ndarray]]:
+    adapter, (parts, read_part) = source.info.adapter, model_tensors(source)
+    assert adapter
+    if content_digest(base.shapes, base.read) != adapter.base_digest:
+        raise UserError(f"{base.path} is not the base that {source.path} was trained on.")
+    layout = {name: (np.dtype(dtype or kind), base.stored[name].shape) for name, kind in base.source_dtypes().items()}
+
+    def read(name: str) -> np.ndarray:
+        weight, part = base.read(name), f"base_model.model.{name.removesuffix('.weight')}.lora_%s.weight"
+        if part % "A" in parts:
+            scale = adapter.config["lora_alpha"] / adapter.rank
+            weight = weight.astype(np.float32) + scale * read_part(part % "B") @ read_part(part % "A")
+        return weight.astype(layout[name][0])
+
+    return layout, read
+
+
 def export_model(
-    source: checkpoint.Checkpoint, target: Path, dtype: str | None = None, shard_size: str = MAX_SHARD_SIZE
+    source: checkpoint.Checkpoint,
+    target: Path,
+    dtype: str | None = None,
+    shard_size: str = MAX_SHARD_SIZE,
+    base: ModelFolder | None = None,
 ) -> None:
-    layout, read = model_tensors(source, dtype)
+    """An adapter is written as PEFT does, or given its `base`, merged into that."""
+    layout, read = _merged(source, base, dtype) if base else model_tensors(source, dtype)
     with appearing_whole(target) as path:
-        write_model(path, layout, read, source.config, source.files, shard_size)
+        write_model(
+            path, layout, read, source.config, source.files, shard_size, adapter=None if base else source.info.adapter
+        )
         keep_other_files(target, path)

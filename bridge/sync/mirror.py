@@ -46,7 +46,9 @@ def _weights_in(target: Path) -> dict[str, np.ndarray]:
 def _write(pulled: Pulled, upstream: Source, target: Path) -> None:
     with appearing_whole(target) as path:
         write_marker(path, pulled.version)
-        weights = pulled.weights
-        write_model(path, layout_of(weights), weights.__getitem__, upstream.client.config, upstream.files())
+        weights, client = pulled.weights, upstream.client
+        write_model(
+            path, layout_of(weights), weights.__getitem__, client.config, upstream.files(), adapter=client.adapter
+        )
         keep_other_files(target, path)
     log.info("%s holds version %d.", target, pulled.version.number)

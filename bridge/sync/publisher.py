@@ -10,25 +10,30 @@ from typing import Any
 
 import numpy as np
 
+from bridge.adapter import Adapter
 from bridge.errors import UserError
 from bridge.export import appearing_whole, write_model
 from bridge.huggingface import CONFIG
 from bridge.manifest import layout_of
+from bridge.shards import Shards
 from bridge.sync.layout import MARKER, MODEL, SyncFolder, write_marker
 from bridge.versions import Version
 
 
 class FolderPublisher:
-    def __init__(self, url: str, keep: int, config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, url: str, keep: int, config: Mapping[str, Any], files: Mapping[str, bytes], adapter: Adapter | None = None
+    ) -> None:
+        self._adapter = adapter
         self._folder, self._keep, self._config, self._files = SyncFolder(url), keep, config, files
         self._thread = ThreadPoolExecutor(1, "folder")
         self._writing: Future[None] | None = None
         for step in self._folder.steps().values():
             self._check_replaceable(step)
 
-    def publish(self, version: Version, weights: Mapping[str, np.ndarray]) -> None:
+    def publish(self, version: Version, weights: Mapping[str, np.ndarray], shards: Shards | None = None) -> None:
         self.settle()
-        self._writing = self._thread.submit(self._write, version, dict(weights))
+        self._writing = self._thread.submit(self._write, version, dict(weights), shards)
 
     def settle(self) -> None:
         """Wait until the last version is written, and raise if it could not be."""
@@ -44,19 +49,20 @@ class FolderPublisher:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _write(self, version: Version, weights: Mapping[str, np.ndarray]) -> None:
+    def _write(self, version: Version, weights: Mapping[str, np.ndarray], shards: Shards | None) -> None:
         # These are from before a rollback, and readers would take them for newer.
         for number, path in self._folder.steps().items():
             if number >= version.number:
                 self._remove(path)
-        step, model = f"{self._folder.root}/global_step_{version.number}", (layout_of(weights), weights.__getitem__)
+        step = f"{self._folder.root}/global_step_{version.number}"
+        model = shards.with_own(version, weights) if shards else (layout_of(weights), weights.__getitem__)
         self._check_replaceable(step)
         if self._folder.is_local:
             for unfinished in Path(self._folder.root).glob(".global_step_*-*"):
                 shutil.rmtree(unfinished)
             with appearing_whole(Path(step)) as new:
                 write_marker(new / MODEL, version)
-                write_model(new / MODEL, *model, self._config, self._files)
+                write_model(new / MODEL, *model, self._config, self._files, adapter=self._adapter)
         else:
             # An object store cannot rename. Readers wait for the config, which is uploaded last.
             with tempfile.TemporaryDirectory(prefix="tandem-") as scratch:
@@ -68,7 +74,7 @@ class FolderPublisher:
                     file.unlink()
 
                 upload(write_marker(Path(scratch), version))
-                write_model(Path(scratch), *model, self._config, self._files, on_file=upload)
+                write_model(Path(scratch), *model, self._config, self._files, on_file=upload, adapter=self._adapter)
         for old in list(filter(self._is_ours, self._folder.steps().values()))[: -self._keep]:
             self._remove(old)
 
@@ -83,7 +89,7 @@ class FolderPublisher:
         """The config goes first, so that readers stop, and the marker last, so that a restart finishes the job."""
         if self._is_ours(step):
             fs, model = self._folder.fs, f"{step}/{MODEL}"
-            for file in sorted(fs.find(step), key=lambda f: (f != f"{model}/{CONFIG}", f == f"{model}/{MARKER}")):
+            for file in sorted(fs.find(step), key=lambda f: (not f.endswith(CONFIG), f == f"{model}/{MARKER}")):
                 fs.rm_file(file)
             with suppress(FileNotFoundError):  # In an object store, a folder goes with its last file.
                 fs.rm(step, recursive=True)

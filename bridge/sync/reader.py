@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
+from bridge.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
 from bridge.errors import UserError
 from bridge.huggingface import CONFIG, INDEX, SINGLE_FILE, ModelFolder, is_companion, read_companions
 from bridge.manifest import take_snapshot
@@ -36,6 +37,7 @@ class FolderClient:
     def __init__(self, url: str, held: Mapping[str, np.ndarray] | None = None) -> None:
         self.lineage = ""
         self.config: dict[str, Any] | None = None
+        self.adapter: Adapter | None = None
         self.digest = take_snapshot(held or {}).manifest.digest.hex()
         self._folder, self._closed = SyncFolder(url), threading.Event()
         self._files: dict[str, bytes] = {}
@@ -88,7 +90,9 @@ class FolderClient:
         fs, names = self._folder.fs, self._folder.names_in(model)
         try:
             needed = {CONFIG, SINGLE_FILE}
-            if SINGLE_FILE not in names:
+            if ADAPTER_CONFIG in names and not {SINGLE_FILE, INDEX} & names:
+                needed = {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+            elif SINGLE_FILE not in names:
                 needed = {CONFIG, INDEX, *json.loads(fs.cat_file(f"{model}/{INDEX}"))["weight_map"].values()}
             if needed <= names:
                 return frozenset(
@@ -105,13 +109,17 @@ class FolderClient:
             if self._take_fingerprint(model) != fingerprint:
                 return None
         with self._local(model, fingerprint) as path:
-            folder = ModelFolder(path)
-            weights = {name: folder.read(name) for name in folder.stored}
+            config = adapter = None
+            if ADAPTER_CONFIG in dict(fingerprint):
+                weights, adapter = read_adapter(path)
+            else:
+                folder = ModelFolder(path)
+                weights, config = {name: folder.read(name) for name in folder.stored}, folder.config
             files, lineage = read_companions(path), read_lineage(path)
         if self._take_fingerprint(model) != fingerprint:
             return None
         self.digest = take_snapshot(weights).manifest.digest.hex()
-        self.config, self._files, self.lineage = folder.config, files, lineage
+        self.config, self.adapter, self._files, self.lineage = config, adapter, files, lineage
         return weights
 
     @contextmanager

@@ -30,5 +30,6 @@ def relay(source: str, settings: RelaySettings) -> None:
             if not Version(lineage, version.number).is_newer_than(Version(store.lineage, store.get_version())):
                 lineage = uuid.uuid4().hex  # A folder can go backwards without naming a new lineage.
             state = {WEIGHTS_SEQ_NO: version.number, "weights": pulled.weights}
-            store.push(state, lineage=lineage, config=upstream.client.config, files=upstream.files())
+            client = upstream.client
+            store.push(state, lineage=lineage, config=client.config, files=upstream.files(), adapter=client.adapter)
             log.info("Relaying version %d.", version.number)

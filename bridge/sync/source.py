@@ -46,7 +46,7 @@ class Source:
             return None
         earlier = self._last, self._last_content
         self._last = Version(self.client.lineage, state[WEIGHTS_SEQ_NO])
-        self._last_content = self.client.digest, self.client.config
+        self._last_content = self.client.digest, self.client.config, self.client.adapter
         # Touching a folder makes it be read again.
         return None if (self._last, self._last_content) == earlier else Pulled(self._last, state["weights"])
 

@@ -265,14 +265,17 @@ class Manifest(_message.Message):
     BASE_DIGEST_FIELD_NUMBER: _builtins.int
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
+    ADAPTER_CONFIG_JSON_FIELD_NUMBER: _builtins.int
     kind: Global___Manifest.Kind.ValueType
     """A client refuses a kind that it cannot apply."""
     digest: _builtins.bytes
     """Identifies the content, whatever the version: XXH3-128 of the entries' digests, joined in order."""
     base_digest: _builtins.bytes
-    """For an adapter, the `digest` of its base model."""
+    """For an adapter, the `digest` of its base model, if that is known."""
     config_json: _builtins.str
     """The model's HuggingFace config.json, or empty if the publisher gave none."""
+    adapter_config_json: _builtins.str
+    """For an adapter, PEFT's adapter_config.json."""
     @_builtins.property
     def version(self) -> Global___Version:
         """The version that this describes."""
@@ -290,10 +293,11 @@ class Manifest(_message.Message):
         base_digest: _builtins.bytes = ...,
         config_json: _builtins.str = ...,
         entries: _abc.Iterable[Global___Entry] | None = ...,
+        adapter_config_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_digest", b"base_digest", "config_json", b"config_json", "digest", b"digest", "entries", b"entries", "kind", b"kind", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_config_json", b"adapter_config_json", "base_digest", b"base_digest", "config_json", b"config_json", "digest", b"digest", "entries", b"entries", "kind", b"kind", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -323,7 +327,9 @@ class Entry(_message.Message):
     digest: _builtins.bytes
     """XXH3-128, big-endian, of the UTF-8 text "NAME DTYPE [D0,D1,...] ROW_START ROW_STOP\\n" and then the range's bytes."""
     address: _builtins.str
-    """HOST:PORT of the weight service that holds these bytes. Empty means the one that sent the manifest."""
+    """HOST:PORT of the weight service that holds these bytes. Empty means the one that sent the manifest.
+    If any entry has one, the pull is `deferred`, and each entry is fetched from its own address.
+    """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The shape of the whole tensor. A scalar has no axes and counts as one row."""

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic
 
 from xxhash import xxh3_128_hexdigest
@@ -10,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 from bridge.errors import UserError
 from rollout.args import Args
 from rollout.data.prompts import as_messages, encode_prompt
-from rollout.data.settings import S, TrainingSet
+from rollout.data.settings import DataSettings, S, TrainingSet
 from rollout.data.stream import interleave, task_at
 from rollout.data.task_set import Screen, TaskSet
 from rollout.data.tasks import Task
@@ -42,18 +42,18 @@ class PromptSet(Generic[S]):
             (self._as_chat, settings.system_prompt, self._most_tokens),
             (self._graded_by_row, bool(self._rewarded), bool(args.rm_url)),
         ]
-        self.tasks = TaskSet(settings, usual_split, Screen(self._objection, causes))
+        self.tasks = TaskSet(settings, usual_split, Screen(self._measure, causes))
         if skipped := self.tasks.skipped:
             total, first = skipped + len(self.tasks), self.tasks.first_skipped
             log.warning("Skipping %d of %d prompts as too long. The first is at %s.", skipped, total, first)
 
-    def _objection(self, task: Task) -> str | None:
+    def _measure(self, task: Task) -> int | str:
         if self._graded_by_row and (grader := task.metadata.get("rm_type")):
             check_reward(self._args, grader, None, f"{task.origin}: the column 'rm_type'")
         elif self._graded_by_row and not self._rewarded:
             raise UserError(f"{task.origin} has no reward. Set rollout.rm_type or rollout.custom_rm_path.")
         if 0 < (length := len(self.sample(task).tokens)) <= self._most_tokens:
-            return None
+            return length
         column = self.settings.prompt_key or "prompt"
         return f"the column {column!r} makes {length} tokens, and 1 to {self._most_tokens} fit"
 
@@ -90,8 +90,22 @@ class PromptSet(Generic[S]):
 class Mixture:
     """The training sets as one stream."""
 
-    def __init__(self, sets: Sequence[PromptSet[TrainingSet]], size: int, shuffle: bool, seed: int) -> None:
-        self.sets, self._size, self._shuffle, self._seed = sets, size, shuffle, seed
+    def __init__(self, sets: Sequence[PromptSet[TrainingSet]], size: int, data: DataSettings, seed: int) -> None:
+        self.sets, self._size, self._data, self._seed = sets, size, data, seed
+
+    @property
+    def contents(self) -> dict[str, str]:
+        return {each.name: f"{len(each.tasks)} tasks with the digest {each.tasks.digest}" for each in self.sets}
+
+    def check_unchanged(self, earlier: Mapping[str, str]) -> None:
+        """A position in the stream means other prompts once the tasks have changed."""
+        now = self.contents
+        for name in sorted(earlier.keys() | now.keys()) if earlier and not self._data.may_change else ():
+            if earlier.get(name) != now.get(name):
+                raise UserError(
+                    f"The run so far had {earlier.get(name, 'no tasks')} in the set {name}, which now has "
+                    f"{now.get(name, 'none')}. Use a new run_dir, or go on all the same with --data.may-change."
+                )
 
     @property
     def rows(self) -> int:
@@ -100,4 +114,4 @@ class Mixture:
     def group_at(self, position: int) -> Group:
         chosen, within = interleave([each.settings.weight for each in self.sets], position)
         prompts = self.sets[chosen]
-        return prompts.group(task_at(prompts.tasks, within, self._shuffle, self._seed), position, self._size)
+        return prompts.group(task_at(prompts.tasks, within, self._data.shuffle, self._seed), position, self._size)

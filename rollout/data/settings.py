@@ -113,6 +113,9 @@ class DataSettings(SetSettings):
     shuffle: bool = True
     """Whether each epoch has its own order, which follows from the seed."""
 
+    may_change: bool = False
+    """Let a run resume with other tasks than it had."""
+
     sets: dict[str, TrainingSet] = Field(default_factory=dict)
     """Task sets by name, mixed by weight. That of `path` has the weight 1."""
 

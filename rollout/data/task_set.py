@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from bridge.errors import UserError, some_of
 from rollout.data.files import Rows, read_rows, reader_of, table_rows
@@ -17,14 +17,14 @@ from rollout.data.tasks import Columns, Task, parse_task
 from rollout.sample import to_json
 
 # Part of each cache's name. Raise it when the same file would give other tasks.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 
 
 @dataclass(frozen=True)
 class Screen:
-    objection: Callable[[Task], str | None] = lambda task: None
-    """Why a task is to be skipped, if it is."""
+    measure: Callable[[Task], int | str] = lambda task: 0
+    """A task's length, or why it is to be skipped."""
     depends_on: Any = None
     """Whatever could change that, as JSON."""
 
@@ -103,21 +103,26 @@ def _locate_in_folder(
 
 
 def _records(rows: Rows, columns: Columns, screen: Screen) -> Iterator[dict[str, str]]:
-    """A record for each task, as JSON so that no type is inferred, and a last one about those skipped."""
-    skipped, first = 0, None
+    """A record for each task, as JSON so that no type is inferred, and a last one about them all."""
+    skipped, first, longest, digest = 0, None, 0, xxh3_64()
     for number, (origin, row) in enumerate(rows):
         task = parse_task(row, number, origin, columns)
-        if objection := screen.objection(task):
-            skipped, first = skipped + 1, first or f"{origin}: {objection}"
+        if isinstance(verdict := screen.measure(task), str):
+            skipped, first = skipped + 1, first or f"{origin}: {verdict}"
         else:
+            longest = max(longest, verdict)
+            digest.update(to_json([task.prompt, task.label, sorted(task.metadata.items())]).encode())
             yield {"json": to_json(vars(task))}
-    yield {"json": to_json([skipped, first])}
+    yield {"json": to_json([skipped, first, longest, digest.hexdigest()])}
 
 
 class TaskSet(Sequence[Task]):
     skipped: int
     first_skipped: str | None
     """Where it is, and why."""
+    longest: int
+    digest: str
+    """Of the tasks, whatever their file is called."""
 
     def __init__(self, settings: SetSettings, usual_split: str = "train", screen: Screen | None = None) -> None:
         datasets, screen = _datasets(), screen or Screen()
@@ -134,7 +139,7 @@ class TaskSet(Sequence[Task]):
             )
         except datasets.exceptions.DatasetGenerationError as error:
             raise error.__cause__ or error from None
-        self.skipped, self.first_skipped = json.loads(self._table[-1]["json"])
+        self.skipped, self.first_skipped, self.longest, self.digest = json.loads(self._table[-1]["json"])
         if self.skipped and not self:
             raise UserError(f"Every task in {settings.path} is skipped. The first is at {self.first_skipped}.")
         if not self:

@@ -3,23 +3,31 @@
 import asyncio
 import dataclasses
 import os
+import tempfile
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import numpy as np
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import WeightTransferConfig
+from vllm.config.lora import MaxLoRARanks
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from bridge.adapter import Adapter, peft_config, write_adapter
+from bridge.architecture import read_architecture
 from bridge.errors import UserError, suggestion
+from bridge.huggingface import ModelFolder
+from bridge.names import adapter_table, tensor_shapes
 from bridge.v1 import weights_pb2
 from bridge.versions import NO_VERSION, Version
 from rollout.server.plugin import TRANSFER_BACKEND
@@ -38,7 +46,9 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for name in settings.engine_args.keys() - known:
         raise UserError(f"vLLM has no engine argument {name}.{suggestion(name, known)}")
+    room = next(rank for rank in get_args(MaxLoRARanks) if rank >= settings.max_lora_rank)
     return {
+        **({"enable_lora": True, "max_lora_rank": room} if settings.max_lora_rank else {}),
         **(CPU_ARGUMENTS if on_cpu else ACCELERATOR_ARGUMENTS),
         "disable_log_stats": True,
         "max_model_len": -1,  # The model's own, or as much of it as the cache holds.
@@ -106,6 +116,8 @@ class Engine:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
         self._loads = 0
+        self._adapter: LoRARequest | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="tandem-adapter-")
 
     @classmethod
     async def start(cls, model: Path, settings: EngineSettings) -> "Engine":
@@ -118,6 +130,12 @@ class Engine:
             engine = cls(AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)))
         except (ValueError, RuntimeError, VLLMClientError) as error:
             raise UserError(f"vLLM could not start: {error}") from error
+        if settings.max_lora_rank:
+            # One that changes nothing. Every request then names the adapter, and so follows each swap of it.
+            first = adapter_table(read_architecture(ModelFolder(model).config), 1, ["q_proj"])
+            zeros = {name: np.zeros(shape, np.float32) for name, shape in tensor_shapes(first).items()}
+            engine.stage_adapter(zeros, Adapter(peft_config("", 1, 1, ["q_proj"]), ""))
+            await engine.load_adapter(NO_VERSION, keep_cache=True)
         await engine.rename(NO_VERSION)
         return engine
 
@@ -134,7 +152,7 @@ class Engine:
         sent = 0
         try:
             params = sampling_params(asked, context - len(tokens))
-            async with aclosing(self._llm.generate(prompt, params, name)) as outputs:
+            async with aclosing(self._llm.generate(prompt, params, name, lora_request=self._adapter)) as outputs:
                 async for output in outputs:
                     [part] = output.outputs
                     if output.finished:
@@ -144,6 +162,25 @@ class Engine:
                     sent += len(part.token_ids)
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
+
+    async def score(self, tokens: list[int], start: int) -> wire.ScoreResponse:
+        context = self._llm.model_config.max_model_len
+        if not 0 < start < len(tokens) < context:
+            raise UserError(f"Cannot score from {start} of {len(tokens)} tokens. max_model_len allows {context - 1}.")
+        params = SamplingParams(
+            max_tokens=1, prompt_logprobs=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
+        )
+        prompt = tokens_input(tokens, cache_salt=str(self._loads))
+        try:
+            [output] = [
+                out async for out in self._llm.generate(prompt, params, uuid.uuid4().hex, lora_request=self._adapter)
+            ]
+        except (ValueError, VLLMClientError) as error:
+            raise UserError(str(error)) from error
+        return wire.ScoreResponse(
+            log_probs=[output.prompt_logprobs[at][tokens[at]].logprob for at in range(start, len(tokens))],
+            text=self._llm.get_tokenizer().decode(tokens[start:], skip_special_tokens=True),
+        )
 
     def _version_starts(self, name: str) -> Starts:
         """vLLM reports versions only with a request's last output. This is the growing list that it takes them from."""
@@ -167,6 +204,20 @@ class Engine:
         self._loads += 1
         await self._llm.resume_generation()
 
+    def stage_adapter(self, weights: Mapping[str, np.ndarray], adapter: Adapter) -> None:
+        """vLLM reads the folder only when it is told to."""
+        kept = ("r", "lora_alpha", "target_modules", "use_rslora")
+        config = {name: value for name, value in adapter.config.items() if name in kept}
+        write_adapter(Path(self._scratch.name), weights, Adapter({"target_modules": []} | config, ""), {})
+
+    async def load_adapter(self, version: Version, keep_cache: bool) -> None:
+        """It stays beside the base. Merged into bfloat16, small updates would be rounded away."""
+        await self._llm.pause_generation(mode="keep", clear_cache=not keep_cache)
+        await self._llm.add_lora(LoRARequest("policy", 1, self._scratch.name, load_inplace=True))
+        await self.rename(version)
+        self._adapter, self._loads = LoRARequest("policy", 1, self._scratch.name), self._loads + 1
+        await self._llm.resume_generation()
+
     async def watch(self) -> None:
         """Raises once the engine's process has died."""
         while True:
@@ -175,3 +226,4 @@ class Engine:
 
     def close(self) -> None:
         self._llm.shutdown()
+        self._scratch.cleanup()

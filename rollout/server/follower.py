@@ -5,17 +5,17 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bridge.architecture import FAMILIES, read_architecture
+from bridge.adapter import Adapter
 from bridge.errors import UserError
 from bridge.huggingface import FLOAT_DTYPES, ModelFolder
-from bridge.manifest import layout_of
-from bridge.names import check_tensors, is_derived
+from bridge.manifest import content_digest, layout_of
 from bridge.sync.source import Source
 from bridge.versions import Version
+from rollout.server.fitting import check_version
 from rollout.server.gate import Gate
 from rollout.server.host_copy import HostCopy
 
@@ -25,43 +25,23 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def check_version(weights: Mapping[str, np.ndarray], config: Any, model: ModelFolder) -> None:
-    """Make sure that these make the very model that is being served.
-
-    vLLM cannot be left to judge: it misses an absent part of a fused tensor, and has no way back from a failure.
-    """
-    shapes = {name: array.shape for name, array in weights.items() if not is_derived(name, model.tied)}
-    check_tensors("It", shapes, model.shapes)
-    for name, array in weights.items():
-        if array.dtype not in FLOAT_DTYPES.values():
-            raise UserError(f"{name} has the unsupported dtype {array.dtype}.")
-    if config and config.get("model_type") in FAMILIES:
-        theirs, ours = (_computation(each) for each in (config, model.config))
-        for field in (field for field in theirs if theirs[field] != ours[field]):
-            raise UserError(f"Its config has {field} = {theirs[field]}, and this server's model has {ours[field]}.")
-
-
-def _computation(config: Mapping[str, Any]) -> dict[str, Any]:
-    fields = read_architecture(config).model_dump(exclude={"max_position_embeddings"})
-    rope = fields.pop("rope")
-    if rope["rope_type"] == "default":
-        rope["original_max_position_embeddings"] = None  # It changes nothing.
-    return fields | rope
-
-
 class Follower:
     """Downloads and verifies while the engine generates, and pauses it only for the swap."""
 
-    def __init__(self, engine: "Engine", gate: Gate, model: ModelFolder, source: str) -> None:
-        self._engine, self._gate, self._model = engine, gate, model
+    def __init__(self, engine: "Engine", gate: Gate, model: ModelFolder, source: str, max_lora_rank: int) -> None:
+        self._engine, self._gate, self._model, self._max_lora_rank = engine, gate, model, max_lora_rank
         self._refusal = ""
-        # Knowing the bits it started with, the server need not download them as version 0.
-        floats = {
-            n: (model.dtype(n), shape) for n, shape in model.shapes.items() if model.stored[n].dtype in FLOAT_DTYPES
-        }
-        self._copy = HostCopy(floats, model.read)
-        self._source = Source(source, self._copy.weights, in_place=True)
-        self._loaded_digest = self._source.client.digest
+        self._copy: HostCopy | None = None
+        if max_lora_rank:
+            self._source = Source(source)
+            self._base_digest = content_digest(model.shapes, model.read)
+        else:
+            # Knowing the bits it started with, the server need not download them as version 0.
+            floats = (name for name in model.shapes if model.stored[name].dtype in FLOAT_DTYPES)
+            self._copy = HostCopy({name: (model.dtype(name), model.shapes[name]) for name in floats}, model.read)
+            self._source = Source(source, self._copy.weights, in_place=True)
+            self._base_digest = self._source.client.digest
+        self._loaded: tuple[str, Adapter | None] = self._base_digest, None
 
     @property
     def problem(self) -> str:
@@ -77,35 +57,39 @@ class Follower:
         if (pulled := await asyncio.to_thread(self._source.poll)) is None:
             return
         version, weights = pulled
-        digest = self._source.client.digest
+        client = self._source.client
         try:
-            check_version(weights, self._source.client.config, self._model)
+            check_version(weights, client.config, client.adapter, self._model, self._base_digest, self._max_lora_rank)
         except UserError as error:
             self._refusal = f"Version {version.number} is refused. {error}"
             log.warning("%s", self._refusal)
             self._gate.refuse(version)
             return
-        if not self._copy.holds(weights):  # They came from a folder, or in other dtypes.
+        if client.adapter:
+            await asyncio.to_thread(self._engine.stage_adapter, weights, client.adapter)
+        elif not (self._copy and self._copy.holds(weights)):  # They came from a folder, or in other dtypes.
             await asyncio.to_thread(self._keep, weights)
         del pulled, weights
-        await self._swap(version, digest)
+        await self._swap(version, (client.digest, client.adapter))
 
     def _keep(self, weights: Mapping[str, np.ndarray]) -> None:
-        if layout_of(weights) == layout_of(self._copy.weights):
+        if self._copy and layout_of(weights) == layout_of(self._copy.weights):
             for name, array in self._copy.weights.items():
                 array[...] = weights[name]
         else:
             self._copy = HostCopy(layout_of(weights), weights.__getitem__)
         self._source.rebase(self._copy.weights)
 
-    async def _swap(self, version: Version, digest: str) -> None:
+    async def _swap(self, version: Version, content: tuple[str, Adapter | None]) -> None:
         # The cache of an abandoned version must not reach the replies of a new one, as a predecessor's may.
         succeeds = version.lineage == self._gate.version.lineage and version.number > self._gate.version.number
         async with self._gate.swap(version):
             began = time.monotonic()
-            if digest == self._loaded_digest:
+            if content == self._loaded:
                 await self._engine.rename(version)
-            else:
+            elif self._copy:
                 await self._engine.load(self._copy.path, list(self._model.shapes), version, keep_cache=succeeds)
-            self._loaded_digest, self._refusal = digest, ""
+            else:
+                await self._engine.load_adapter(version, keep_cache=succeeds)
+            self._loaded, self._refusal = content, ""
         log.info("Serving version %d after a pause of %.3f s.", version.number, time.monotonic() - began)

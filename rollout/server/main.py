@@ -79,7 +79,7 @@ async def _serve(model: ModelFolder, settings: ServeSettings, trainer: str | Non
         stack.callback(engine.close)
         log.info("vLLM started in %.0f s.", time.monotonic() - began)
         gate = Gate(settings.drain)
-        follower = Follower(engine, gate, model, settings.weights) if settings.weights else None
+        follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank) if settings.weights else None
         services = RolloutService(engine, gate, follower).as_services()
         server, address = await network.start_async_server(settings.listen, services, settings.insecure)
         stack.push_async_callback(server.stop, None)

@@ -51,5 +51,12 @@ class RolloutService(RolloutServiceServicer):
             reason = self._problem() or "It may still be loading, or follow another source."
             await context.abort(grpc.StatusCode.UNAVAILABLE, f"It does not hold the version demanded yet. {reason}")
 
+    async def Score(self, request: wire.ScoreRequest, context: grpc.aio.ServicerContext) -> wire.ScoreResponse:
+        try:
+            async with self._gate.request(None, True, 0):  # One version scores every token.
+                return await self._engine.score(list(request.tokens), request.start)
+        except UserError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
     def _problem(self) -> str:
         return self._follower.problem if self._follower else ""

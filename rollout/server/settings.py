@@ -7,7 +7,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from bridge.settings import Address, Anchored, Section, absolute_if_present
 
 # Training would silently go wrong with other values.
-RESERVED_ENGINE_ARGS = ("model", "load_format", "logprobs_mode", "weight_transfer_config", "generation_config")
+RESERVED_ENGINE_ARGS = (
+    "model",
+    "load_format",
+    "logprobs_mode",
+    "weight_transfer_config",
+    "generation_config",
+    "enable_lora",
+)
 
 
 class EngineSettings(Section):
@@ -22,6 +29,9 @@ class EngineSettings(Section):
 
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
     """The share of each GPU's memory that vLLM takes."""
+
+    max_lora_rank: int = Field(0, ge=0, le=512)
+    """Take LoRA adapters of up to this rank, in place of whole models. `tandem run` sets it from lora.rank."""
 
     drain: bool = False
     """Finish running requests before each swap of the weights, instead of continuing them on the new ones."""

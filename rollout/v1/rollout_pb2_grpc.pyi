@@ -39,6 +39,8 @@ class RolloutServiceStub:
     INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
     passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
     """
+    Score: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]
+    """How likely the model finds given tokens, as a teacher is asked. INVALID_ARGUMENT: it cannot score them."""
 
 @_typing.type_check_only
 class RolloutServiceAsyncStub(RolloutServiceStub):
@@ -51,6 +53,8 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
     passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
     """
+    Score: _aio.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]  # type: ignore[assignment]
+    """How likely the model finds given tokens, as a teacher is asked. INVALID_ARGUMENT: it cannot score them."""
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
     """Samples from one model. Token ids go in and come out."""
@@ -66,6 +70,14 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         INVALID_ARGUMENT: no server could answer this request. FAILED_PRECONDITION: this server refused or has
         passed the version demanded. UNAVAILABLE: it has not reached it yet, or is stopping; ask again.
         """
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _rollout_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.ScoreResponse, _abc.Awaitable[_rollout_pb2.ScoreResponse]]:
+        """How likely the model finds given tokens, as a teacher is asked. INVALID_ARGUMENT: it cannot score them."""
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

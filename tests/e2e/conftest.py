@@ -30,6 +30,7 @@ SERVERS = {
     "llama": ("llama", free_address, []),
     "qwen3": ("qwen3", free_address, []),
     "folder": ("qwen2-yarn", lambda: "sync", []),
+    "adapting": ("llama", free_address, ["--max-lora-rank", "4"]),
     "draining": ("qwen2", free_address, ["--drain", "--tensor-parallel-size", "2"]),
 }
 

@@ -94,4 +94,6 @@ def test_a_bad_request_fails_alone(llama, prompt, sampling, named):
 
 def test_every_call_to_a_server_but_health_needs_the_token(llama):
     assert rpcs.is_serving(llama.channel, "rollout.v1.RolloutService")
-    rpcs.assert_all_but_health_need(TOKEN, llama.channel, ["/rollout.v1.RolloutService/Generate"])
+    rpcs.assert_all_but_health_need(
+        TOKEN, llama.channel, [f"/rollout.v1.RolloutService/{m}" for m in ("Generate", "Score")]
+    )

@@ -1,5 +1,6 @@
 """`tandem train` against a server that was there first."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -57,8 +58,6 @@ def test_after_a_rollback_the_server_rewinds_and_the_run_repeats_itself(trained,
     original = trained[0]
     run = shutil.copytree(original.parent, tmp_path / "project") / "run"
     shutil.rmtree(run / "checkpoints" / "16")
-    settings = run / "config.toml"  # The project has moved.
-    settings.write_text(settings.read_text().replace(str(original.parent), str(run.parent)))
     (run / "model" / "README.md").write_text("mine")
     assert "Resuming from step 8" in train(run.parent, "--weights.listen", servers("qwen3").source)
     assert_learnt(run)
@@ -87,6 +86,16 @@ def test_eval_gives_each_checkpoint_the_score_that_training_saw(trained, servers
         assert "pass@1" in command.finish()
     seen = [line["eval_reward"] for line in read_lines(run / "metrics.jsonl") if "eval_reward" in line]
     assert [line["eval_reward"] for line in read_lines(tmp_path / "scores" / "metrics.jsonl")] == seen
+
+
+def test_resuming_with_other_tasks_is_refused_unless_it_is_asked_for(trained, servers, tmp_path):
+    project = shutil.copytree(trained[0].parent, tmp_path / "project")
+    with (project / "tasks.jsonl").open("a") as file:
+        file.write('{"prompt": "z", "label": 0}\n')
+    flags = ["--weights.listen", servers("qwen3").source, "--trainer.steps", 17]
+    with Command(project / "log", "train", "config.toml", *flags) as command:
+        assert re.search("had 10 tasks .* in the set train, which now has 11 tasks", command.finish(status=2))
+    assert "Resuming from step 16" in train(project, *flags, "--data.may-change")
 
 
 def test_a_finished_run_is_not_trained_again(trained, servers):

@@ -9,7 +9,7 @@ from bridge.errors import UserError
 from rollout import Args
 from rollout.data.prompts import load_tokenizer
 from rollout.data.sets import Mixture, PromptSet
-from rollout.data.settings import TrainingSet
+from rollout.data.settings import DataSettings, TrainingSet
 from rollout.settings import ModelSettings
 from tests.models import WORDS
 
@@ -98,7 +98,7 @@ def test_the_same_rows_give_the_same_token_ids_from_jsonl_and_parquet(prompts):
 
 def test_sets_mix_by_weight_and_each_keeps_its_own_epochs(prompts):
     sets = [prompts("abcde"[:size], name=f"{size}.jsonl", weight=w) for size, w in ((3, 0.1), (5, 0.6), (2, 0.3))]
-    drawn = [Mixture(sets, 2, shuffle=True, seed=0).group_at(position) for position in range(100)]
+    drawn = [Mixture(sets, 2, DataSettings(), seed=0).group_at(position) for position in range(100)]
     assert [sample.index for group in drawn for sample in group] == list(range(200))
     for window in (drawn[:10], drawn[50:60]):
         assert [sum(group[0].task_set == each.name for group in window) for each in sets] == [1, 6, 3]

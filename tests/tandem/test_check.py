@@ -1,4 +1,5 @@
 import io
+import re
 from pathlib import Path
 
 import pyarrow
@@ -8,6 +9,7 @@ import pytest
 from bridge.errors import UserError
 from tandem.checking import check
 from tandem.config import load_config
+from tests import models
 from tests.hub import hub
 from tests.processes import Command, write_project
 
@@ -43,6 +45,17 @@ def test_check_prints_the_steps_a_rendered_prompt_and_rewards(checked):
     assert "Plan: 6 steps of 4 prompts x 8 samples" in output
     assert "\n<s> <user> a <assistant>\n" in output
     assert "Reward for '1 2 b': 0.5" in output
+
+
+def test_check_prints_the_memory_of_each_device_and_fails_if_it_is_too_much(tiny, tmp_path, capsys):
+    config = write_project(tmp_path, tiny())
+    check(load_config(config, {"trainer": {"mesh": {"tensor": 2}}}), None, "H100", 8)
+    output, parameters = capsys.readouterr().out, sum(array.size for array in models.weights_of(tiny()).values())
+    assert "8 x H100, with the mesh { data = 1, fsdp = 4, context = 1, tensor = 2 }" in output
+    masters = int(re.search(r"([\d,]+) bytes  master weights", output)[1].replace(",", ""))
+    assert masters == pytest.approx(4 * parameters / 8, rel=0.01)
+    with pytest.raises(UserError, match=r"does not fit in the 16 GiB of one v5e\. Lower"):
+        check(load_config(config, {"trainer": {"tokens_per_microbatch": 2**16}}), None, "v5e", 1)
 
 
 def test_check_fails_on_a_reward_that_does(checked, tmp_path):

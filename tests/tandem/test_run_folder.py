@@ -52,13 +52,13 @@ def config(**changes):
     return RunConfig(**{"run_dir": "/run", "model": {"path": "m"}, "data": {"path": "/d"}} | changes)
 
 
-@pytest.mark.parametrize("section", ["model", "data"])
-def test_another_model_or_task_does_not_take_over_a_run(tmp_path, section):
+def test_a_changed_setting_draws_a_warning_unless_it_is_fixed(tmp_path, caplog):
     run = RunFolder(tmp_path)
     run.write_config(config())
-    run.check_continuation(config(seed=1, trainer={"steps": 500}), step=10)
-    with pytest.raises(UserError, match=f"{section}.path = .*, not /other"):
-        run.check_continuation(config(**{section: {"path": "/other"}}), step=10)
+    run.check_continuation(config(seed=1, trainer={"steps": 500}), step=10, fixed=["model.path"])
+    assert "differ from the run so far: seed." in caplog.text
+    with pytest.raises(UserError, match=r"model\.path = m, not /other"):
+        run.check_continuation(config(model={"path": "/other"}), step=10, fixed=["model.path"])
 
 
 def test_a_run_whose_checkpoints_are_gone_keeps_its_model(tmp_path):

@@ -4,17 +4,36 @@ import pytest
 from bridge.huggingface import ModelFolder
 from rollout import Sample
 from tests import models
+from tests.trainer_jax.formulas import MAX_NEW_TOKENS, TEMPERATURE
+from trainer_jax.algorithms import AlgorithmSettings
 from trainer_jax.precision import Precision
-from trainer_jax.settings import AlgorithmSettings, TrainerSettings
-from trainer_jax.trainer import Trainer
+from trainer_jax.settings import LoraSettings, TrainerSettings
+from trainer_jax.trainer import Recipe, Trainer
 
 
 @pytest.fixture(scope="session")
 def make_trainer(tiny):
-    def make(variant="llama", algorithm="grpo", devices=1, compute="float32", resume_from=None, **settings):
-        settings = TrainerSettings(**{"tokens_per_microbatch": 128, "mesh": {"fsdp": devices}} | settings)
-        folder, precision = ModelFolder(tiny(variant)), Precision("bfloat16", compute)
-        return Trainer(folder, settings, AlgorithmSettings(name=algorithm), 0.7, precision, resume_from)
+    def make(
+        variant="llama",
+        algorithm="grpo",
+        devices=1,
+        compute="float32",
+        dtype="bfloat16",
+        lora=None,
+        plugins=(),
+        resume_from=None,
+        **settings,
+    ):
+        recipe = Recipe(
+            TrainerSettings(**{"tokens_per_microbatch": 128, "mesh": {"fsdp": devices}} | settings),
+            AlgorithmSettings(**{"name": algorithm} if isinstance(algorithm, str) else algorithm),
+            Precision(dtype, compute),
+            lora and LoraSettings(**lora),
+            TEMPERATURE,
+            MAX_NEW_TOKENS,
+            **dict(plugins),
+        )
+        return Trainer(ModelFolder(tiny(variant)), recipe, resume_from)
 
     return make
 

@@ -4,34 +4,43 @@ import jax
 import numpy as np
 import pytest
 
-from bridge.convert.checkpoint import Checkpoint, saved_steps
+from bridge.convert.checkpoint import Checkpoint, Info, saved_steps
 from bridge.convert.folders import convert
+from bridge.convert.saver import Saver
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder, read_companions
+from trainer_jax.publishing import own_weights
+
+SETTINGS = {"algorithm": {"name": "ppo", "critic_learning_rate": 1e-3}, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 
 
 def state_of(trainer):
-    return jax.tree.map(np.array, (trainer.params, trainer.optimizer_state))
+    return jax.tree.map(np.array, trainer.state)
 
 
 @pytest.fixture(scope="module")
 def saved(tiny, make_trainer, make_samples, tmp_path_factory):
-    """A run folder with the checkpoint of step 1 from four devices, and what that trainer held and did next."""
-    run, trainer = tmp_path_factory.mktemp("run"), make_trainer(devices=4, learning_rate=1e-2, adam_epsilon=1e-3)
+    """A run folder with step 1 from eight devices, saved while step 2 ran, and what that trainer held at each."""
+    mesh = {"fsdp": 2, "tensor": 2, "context": 2}
+    run, trainer = tmp_path_factory.mktemp("run"), make_trainer(mesh=mesh, offload_optimizer=True, **SETTINGS)
     trainer.step(make_samples())
-    trainer.save(run / "checkpoints" / "1", read_companions(tiny()), step=1, experience={"taken": 3})
-    first, published = state_of(trainer), trainer.published_weights()
+    first, published, saver = state_of(trainer), own_weights(trainer.policy, "bfloat16"), Saver(run / "checkpoints", 2)
+    info = Info(step=1, experience={"taken": 3}, dtypes=ModelFolder(tiny()).source_dtypes())
+    saver.save(info, read_companions(tiny()), trainer.state)
     trainer.step(make_samples(seed=1))
+    saver.settle()
     return run, first, published, state_of(trainer)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_checkpoint_from_four_devices_carries_on_with_fewer(saved, make_trainer, make_samples, devices):
+@pytest.mark.parametrize(("devices", "offload"), [(1, False), (2, True)])
+def test_a_checkpoint_from_eight_devices_carries_on_with_fewer(saved, make_trainer, make_samples, devices, offload):
     run, first, _, second = saved
     checkpoint = Checkpoint(run / "checkpoints" / "1")
     assert (checkpoint.info.step, checkpoint.info.experience) == (1, {"taken": 3})
-    trainer = make_trainer(devices=devices, resume_from=checkpoint, learning_rate=1e-2, adam_epsilon=1e-3)
-    assert all(len(array.sharding.device_set) == devices for array in trainer.params.values())
+    trainer = make_trainer(devices=devices, resume_from=checkpoint, offload_optimizer=offload, **SETTINGS)
+    assert all(len(array.sharding.device_set) == devices for array in jax.tree.leaves(trainer.state))
+    kinds = {array.sharding.memory_kind for array in trainer.state["critic_optimizer"]["mu"].values()}
+    assert kinds == {"pinned_host" if offload else "device"}
     jax.tree.map(np.testing.assert_array_equal, state_of(trainer), first)
     trainer.step(make_samples(seed=1))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), state_of(trainer), second)
@@ -46,17 +55,34 @@ def test_the_export_of_a_run_holds_the_published_bits(saved, tmp_path):
     }
 
 
-def test_a_checkpoint_of_another_model_is_refused(saved, make_trainer):
-    with pytest.raises(UserError, match="another model"):
-        make_trainer("qwen3", resume_from=Checkpoint(saved[0] / "checkpoints" / "1"))
+@pytest.fixture
+def save(tiny, tmp_path):
+    def write(step, value, **files):
+        saver = Saver(tmp_path, keep=2)
+        saver.save(
+            Info(step=step, dtypes={}), read_companions(tiny()) | files, {"params": {"x": jax.numpy.full(3, value)}}
+        )
+        saver.settle()
+
+    return write
 
 
-def test_a_failed_save_leaves_the_last_checkpoint_as_the_newest(tiny, make_trainer, tmp_path):
-    trainer, files = make_trainer(), read_companions(tiny())
-    trainer.save(tmp_path / "1", files, 1, {})
+def test_the_last_few_are_kept_and_a_save_after_a_rollback_reaches_the_disk(save, tmp_path):
+    for step in (1, 2, 3):
+        save(step, step)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "3"]
+    (tmp_path / "3" / "tandem" / "metadata").unlink()  # As a kill leaves one that was being removed.
+    assert saved_steps(tmp_path) == [2]
+    save(3, 30)
+    assert Checkpoint(tmp_path / "3").restore("params", {"x": jax.numpy.zeros(3, int)})["x"].tolist() == [30] * 3
+
+
+def test_a_failed_save_leaves_every_earlier_checkpoint(save, tmp_path):
+    save(1, 1)
+    save(2, 2)
     with pytest.raises(OSError, match="too long"):
-        trainer.save(tmp_path / "2", files | {"x" * 300: b""}, 2, {})
-    assert saved_steps(tmp_path) == [1]
+        save(3, 3, **{"x" * 300: b""})
+    assert saved_steps(tmp_path) == [1, 2]
 
 
 def test_a_later_format_is_refused(tiny, tmp_path):

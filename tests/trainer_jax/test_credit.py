@@ -1,8 +1,9 @@
 import pytest
 
 from rollout import Sample
-from trainer_jax.algorithms import ALGORITHMS
-from trainer_jax.credit import assign_credit
+from trainer_jax.advantages import ADVANTAGES
+from trainer_jax.algorithms import ALGORITHMS, AlgorithmSettings
+from trainer_jax.credit import assign_advantages, assign_weights, scored_samples, trained_items
 
 
 def sample(reward, length=2, group=0, **fields):
@@ -11,11 +12,13 @@ def sample(reward, length=2, group=0, **fields):
 
 
 def credit(algorithm, *samples):
-    credited = assign_credit(samples, ALGORITHMS[algorithm])
-    return [item.advantage for item in credited], [item.token_weight for item in credited]
+    settings, step = AlgorithmSettings(name=algorithm).filled(), scored_samples(samples)
+    assign_advantages(items := trained_items(step), step, ADVANTAGES[settings.advantage], settings)
+    assign_weights(items, settings.normalisation, 10)
+    return tuple([item.columns[name][-1] for item in items] for name in ("advantage", "weight"))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS.keys() - {"ppo", "distill"}))
 @pytest.mark.parametrize("size", [1, 7, 8])
 def test_equal_rewards_give_advantages_of_exactly_zero(algorithm, size):
     assert credit(algorithm, *[sample(0.35)] * size)[0] == [0] * size
@@ -61,5 +64,5 @@ def test_an_advantage_that_is_given_replaces_the_algorithms():
 
 
 def test_masked_tokens_at_the_end_are_not_computed():
-    [item] = assign_credit([sample(1, length=5, loss_mask=[0, 1, 0, 0, 0])], ALGORITHMS["dppo"])
-    assert (len(item.sample.tokens), item.sample.loss_mask, item.sample.rollout_log_probs) == (3, [0, 1], [-1, -1])
+    [item] = trained_items(scored_samples([sample(1, length=5, loss_mask=[0, 1, 0, 0, 0])]))
+    assert (len(item.tokens), item.columns["mask"].tolist(), item.columns["sampler"].tolist()) == (3, [0, 1], [-1, -1])

@@ -9,17 +9,18 @@ from bridge.architecture import read_architecture
 from bridge.huggingface import ModelFolder, locate
 from bridge.names import parameter_table
 from tests import models
+from trainer_jax.algorithms import AlgorithmSettings
 from trainer_jax.decoder import Decoder
 from trainer_jax.precision import Precision
-from trainer_jax.settings import AlgorithmSettings, MeshSettings, TrainerSettings
+from trainer_jax.settings import TrainerSettings
 from trainer_jax.sharding import make_mesh
-from trainer_jax.trainer import Trainer
+from trainer_jax.trainer import Recipe, Trainer
 
 EXACT = Precision("bfloat16", "float32")
 
 
 def load(folder):
-    return Trainer(ModelFolder(folder), TrainerSettings(mesh={"fsdp": 1}), AlgorithmSettings(), 1.0, EXACT)
+    return Trainer(ModelFolder(folder), Recipe(TrainerSettings(mesh={"fsdp": 1}), AlgorithmSettings(), EXACT))
 
 
 def packed_logits(trainer, *sequences):
@@ -30,10 +31,10 @@ def packed_logits(trainer, *sequences):
 
     @jax.jit
     def forward(params):
-        decoder = trainer.decoder(params)
+        decoder = trainer.decoder(params, {})
         return decoder.logits(decoder(tokens[None], positions[None], segments[None], np.zeros_like(segments)[None]))
 
-    return np.split(np.asarray(forward(trainer.params))[0], np.cumsum(lengths)[:-1])
+    return np.split(np.asarray(forward(trainer.policy.params))[0], np.cumsum(lengths)[:-1])
 
 
 def random_tokens(*lengths):
@@ -61,8 +62,8 @@ def test_the_rope_spelling_of_transformers_4_gives_the_same_model(tiny, tmp_path
 
 def test_chunked_log_probs_are_the_log_softmax_at_the_temperature(tiny):
     trainer, [tokens] = load(tiny()), random_tokens(301)  # More than one chunk, and no multiple of it.
-    decoder, zeros = trainer.decoder(trainer.params), np.zeros((1, 300), int)
-    ours = decoder.log_probs(decoder(tokens[None, :-1], np.arange(300)[None], zeros, zeros), tokens[None, 1:], 0.6)
+    decoder, zeros = trainer.decoder(trainer.policy.params, {}), np.zeros((1, 300), int)
+    ours, _ = decoder.log_probs(decoder(tokens[None, :-1], np.arange(300)[None], zeros, zeros), tokens[None, 1:], 0.6)
     theirs = models.response_log_probs(models.reference(tiny()), tokens, 300, 0.6).detach()
     np.testing.assert_allclose(ours[0], theirs, atol=1e-4, rtol=0)
 
@@ -71,10 +72,12 @@ def test_the_compiled_head_needs_no_memory_for_tokens_times_vocabulary(tiny):
     vocabulary = 32768
     model = read_architecture(ModelFolder(tiny()).config | {"vocab_size": vocabulary})
     params = {row.name: jax.ShapeDtypeStruct(row.shape, jnp.float32) for row in parameter_table(model)}
-    mesh = make_mesh(MeshSettings(fsdp=1), model)
+    mesh = make_mesh(TrainerSettings(mesh={"fsdp": 1}), model)
 
     def total(params, hidden):
-        return Decoder(params, model, EXACT, mesh).log_probs(hidden, jnp.zeros(hidden.shape[:2], int), 1.0).sum()
+        return sum(
+            Decoder(params, {}, model, EXACT, mesh).log_probs(hidden, jnp.zeros(hidden.shape[:2], int), 1.0, True)
+        ).sum()
 
     def scratch_bytes(tokens):
         hidden = jax.ShapeDtypeStruct((1, tokens, model.hidden_size), jnp.float32)

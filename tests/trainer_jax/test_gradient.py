@@ -6,53 +6,22 @@ import numpy as np
 import pytest
 import torch
 
-from bridge.huggingface import ModelFolder
 from rollout import Sample
 from tests import models
-
-
-def by_tensor(params, folder):
-    table = ModelFolder(folder).checked_table()
-    return {name: np.asarray(params[row.name])[index] for row in table for name, index in row.tensors.items()}
-
-
-def torch_loss(model, samples, algorithm):
-    """The published formulas, one unpacked sequence at a time."""
-    loss, all_tokens = 0, sum(sum(sample.loss_mask) for sample in samples)
-    for sample in samples:
-        group = torch.tensor([other.reward for other in samples if other.group_index == sample.group_index])
-        log_probs = models.response_log_probs(model, sample.tokens, sample.response_length, 0.7)
-        sampler, mask = torch.tensor(sample.rollout_log_probs), torch.tensor(sample.loss_mask)
-        ratio, advantage = (log_probs - sampler).exp(), sample.reward - group.mean()
-        if algorithm == "grpo":
-            advantage = advantage / (group.std() + 1e-6)
-            objective = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-            loss = loss - (objective * mask).sum() / mask.sum() / len(samples)
-        else:
-            moved = log_probs.exp() - sampler.exp()
-            inside = moved <= 0.2 if advantage > 0 else moved >= -0.2
-            loss = loss - (ratio.clamp(max=20).detach() * advantage * log_probs * inside * mask).sum() / all_tokens
-    return loss
-
-
-def assert_same(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    scale = max(np.abs(value).max() for value in theirs.values())
-    assert scale > 1e-3
-    for name, value in theirs.items():
-        np.testing.assert_allclose(ours[name], value, atol=2e-5 * scale, rtol=1e-4, err_msg=name)
+from tests.trainer_jax.formulas import assert_same, by_tensor, loss_of
+from trainer_jax.publishing import own_weights
 
 
 @pytest.mark.parametrize(
     ("variant", "algorithm", "noise"),
-    [("llama", "grpo", 0.3), ("llama-biased", "dppo", 3.0), ("qwen2", "grpo", 0.3), ("qwen3", "grpo", 0.3)],
+    [("llama-biased", "dppo", 3.0), ("qwen2", "grpo", 0.3), ("qwen3", "grpo", 0.3)],
 )
 def test_loss_gradient_and_gap_match_torch(tiny, make_trainer, make_samples, variant, algorithm, noise):
     samples, model = make_samples(variant, noise=noise), models.reference(tiny(variant))
-    totals, tokens = make_trainer(variant, algorithm).gradient(samples)
-    loss = torch_loss(model, samples, algorithm)
+    totals = make_trainer(variant, algorithm).gradient(samples)
+    loss = loss_of(model, samples, algorithm)
     loss.backward()
-    assert float(totals.loss) == pytest.approx(loss.item(), abs=1e-5)
+    assert totals.sums["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert_same(by_tensor(totals.gradient, tiny(variant)), {n: p.grad.numpy() for n, p in model.named_parameters()})
     gaps = [
         abs(ours - theirs)
@@ -65,7 +34,7 @@ def test_loss_gradient_and_gap_match_torch(tiny, make_trainer, make_samples, var
         )
         if trained
     ]
-    assert (tokens, float(totals.gap)) == (len(gaps), pytest.approx(sum(gaps), rel=1e-4))
+    assert totals.sums["logprob_gap"] == pytest.approx(sum(gaps), rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -74,19 +43,30 @@ def trainer(make_trainer):
     return make_trainer(tokens_per_microbatch=512)
 
 
-@pytest.mark.parametrize(("devices", "tokens"), [(4, 128), (4, 512), (2, 32), (1, 32)])
-def test_the_gradient_is_the_same_for_any_split(trainer, make_trainer, make_samples, devices, tokens):
-    # At 512 tokens one device has the whole step, and three have nothing but padding.
-    split = make_trainer(devices=devices, tokens_per_microbatch=tokens)
-    assert split.mesh.size == devices
-    assert_same(split.gradient(make_samples())[0].gradient, trainer.gradient(make_samples())[0].gradient)
+@pytest.mark.parametrize(
+    ("mesh", "tokens", "remat"),
+    [
+        ({"fsdp": 4}, 128, "full"),
+        ({"fsdp": 4}, 512, "full"),  # One device has most of the step, and one has nothing but padding.
+        ({"fsdp": 1}, 32, "none"),
+        ({"fsdp": 1, "tensor": 2, "context": 2}, 640, "full"),  # The head has two chunks on each device.
+        ({"fsdp": 2, "tensor": 2, "context": 2}, 128, "matmuls"),
+        ({"data": 2, "fsdp": 2}, 128, "full"),
+    ],
+)
+def test_the_gradient_is_the_same_for_any_split(trainer, make_trainer, make_samples, mesh, tokens, remat):
+    split = make_trainer(mesh=mesh, tokens_per_microbatch=tokens, remat=remat)
+    assert split.mesh.size == math.prod(mesh.values())
+    ours, theirs = (each.gradient(make_samples()) for each in (split, trainer))
+    assert_same(ours.gradient, theirs.gradient)
+    assert ours.sums == pytest.approx(theirs.sums, rel=1e-4, abs=1e-6)
 
 
 def test_each_device_holds_its_share_of_parameters_and_optimizer_state(make_trainer, make_samples):
     trainer = make_trainer(devices=4)
     trainer.step(make_samples())
-    arrays = [leaf for leaf in jax.tree.leaves((trainer.params, trainer.optimizer_state)) if leaf.ndim]
-    assert len(arrays) == 3 * len(trainer.params)
+    arrays = [leaf for leaf in jax.tree.leaves(trainer.state) if leaf.ndim]
+    assert len(arrays) == 3 * len(trainer.policy.params)
     assert all([shard.data.size for shard in array.addressable_shards] == [array.size // 4] * 4 for array in arrays)
 
 
@@ -97,23 +77,23 @@ def test_what_masked_and_unscored_samples_hold_never_reaches_the_gradient(traine
         pairs = zip(sample.rollout_log_probs, sample.loss_mask, strict=True)
         sample.rollout_log_probs = [value if trained else math.nan for value, trained in pairs]
     dirty.append(Sample(group_index=0, tokens=[1, 2, 3], response_length=2, rollout_log_probs=[-1, -1], reward=None))
-    assert_same(trainer.gradient(dirty)[0].gradient, trainer.gradient(clean)[0].gradient)
+    assert_same(trainer.gradient(dirty).gradient, trainer.gradient(clean).gradient)
 
 
 def test_an_enormous_ratio_leaves_the_gradient_finite(trainer, make_samples):
     samples = make_samples()
     for sample in samples:
         sample.rollout_log_probs[-1] = -1e4
-    assert all(np.isfinite(value).all() for value in trainer.gradient(samples)[0].gradient.values())
+    assert all(np.isfinite(value).all() for value in trainer.gradient(samples).gradient.values())
 
 
 def test_a_step_that_is_not_finite_changes_nothing(make_trainer, make_samples):
     trainer, samples = make_trainer(), make_samples()
     samples[0].rollout_log_probs[-1] = math.nan
-    before = jax.tree.map(np.array, (trainer.params, trainer.optimizer_state))
+    before = jax.tree.map(np.array, trainer.state)
     assert trainer.step(samples)["skipped"]
     assert trainer.step([])["skipped"]
-    jax.tree.map(np.testing.assert_array_equal, (trainer.params, trainer.optimizer_state), before)
+    jax.tree.map(np.testing.assert_array_equal, trainer.state, before)
 
 
 def test_steps_match_clipped_adamw_in_torch_on_the_published_bits(tiny, make_trainer, make_samples):
@@ -123,33 +103,35 @@ def test_steps_match_clipped_adamw_in_torch_on_the_published_bits(tiny, make_tra
     groups = [{"params": [p], "weight_decay": 0.1 if p.ndim > 1 else 0} for p in masters.values()]
     optimizer = torch.optim.AdamW(groups, lr=1e-2, eps=1e-3)
     for seed in range(3):
-        samples, published = make_samples(seed=seed), trainer.published_weights()
+        samples, published = make_samples(seed=seed), own_weights(trainer.policy, "bfloat16")
         assert {array.dtype.name for array in published.values()} == {"bfloat16"}
         served = models.reference(tiny(), published)
-        torch_loss(served, samples, "grpo").backward()
+        loss_of(served, samples, "grpo").backward()
         for name, parameter in served.named_parameters():
             masters[name].grad = parameter.grad
         norm = torch.nn.utils.clip_grad_norm_(masters.values(), 0.5)
         optimizer.step()
         assert norm > 0.5
         assert trainer.step(samples)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    for name, ours in by_tensor(trainer.params, tiny()).items():
+    for name, ours in by_tensor(trainer.policy.params, tiny()).items():
         np.testing.assert_allclose(ours, masters[name].detach(), atol=2e-6, rtol=0, err_msg=name)
 
 
 def test_published_weights_are_not_touched_by_later_steps(make_trainer, make_samples):
     trainer = make_trainer(learning_rate=0.1)
-    published = trainer.published_weights()
+    published = own_weights(trainer.policy, "bfloat16")
     kept = copy.deepcopy(published)
     trainer.step(make_samples())
     assert all(published[name].tobytes() == kept[name].tobytes() for name in kept)
-    assert all(array.tobytes() != kept[name].tobytes() for name, array in trainer.published_weights().items())
+    assert all(
+        array.tobytes() != kept[name].tobytes() for name, array in own_weights(trainer.policy, "bfloat16").items()
+    )
 
 
 def test_bfloat16_compute_gives_a_float32_gradient_in_the_same_direction(trainer, make_trainer, make_samples):
     samples = make_samples(noise=0)
     exact, rough = (
-        np.concatenate([np.ravel(value) for value in each.gradient(samples)[0].gradient.values()])
+        np.concatenate([np.ravel(value) for value in each.gradient(samples).gradient.values()])
         for each in (trainer, make_trainer(compute="bfloat16"))
     )
     assert rough.dtype == np.float32

@@ -1,0 +1,61 @@
+"""A LoRA adapter, in PEFT's folder format. It names its base by the digest of that model's weights."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from bridge.errors import UserError
+from bridge.huggingface import CONFIG, read_json, write_companions
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+class Adapter(NamedTuple):
+    config: dict[str, Any]  # PEFT's.
+    base_digest: str  # Empty for one that another program wrote.
+
+    @property
+    def rank(self) -> int:
+        return self.config["r"]
+
+
+def peft_config(base: str, rank: int, alpha: float, targets: list[str]) -> dict[str, Any]:
+    fixed = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "lora_dropout": 0.0, "bias": "none"}
+    return fixed | {"base_model_name_or_path": base, "r": rank, "lora_alpha": alpha, "target_modules": targets}
+
+
+def write_adapter(
+    folder: Path,
+    weights: Mapping[str, np.ndarray],
+    adapter: Adapter,
+    files: Mapping[str, bytes],
+    on_file: Callable[[Path], object] = lambda _: None,
+) -> None:
+    """`on_file` hears of each file once it is whole. The adapter's config comes last, and the model's not at all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    companions = {name: content for name, content in files.items() if name != CONFIG}
+    write_companions(folder, companions)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(adapter.config, indent=2) + "\n")
+    try:
+        save_file(dict(weights), folder / ADAPTER_WEIGHTS, {"format": "pt", "base_digest": adapter.base_digest})
+    except SafetensorError as error:
+        raise UserError(f"Cannot write {folder / ADAPTER_WEIGHTS}: {error}") from None
+    (folder / ADAPTER_WEIGHTS).chmod((folder / ADAPTER_CONFIG).stat().st_mode)  # safetensors makes its files private.
+    for name in (*companions, ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+        on_file(folder / name)
+
+
+def read_adapter(folder: Path) -> tuple[dict[str, np.ndarray], Adapter]:
+    try:
+        with safe_open(folder / ADAPTER_WEIGHTS, "numpy", backend="pread") as opened:
+            weights = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+            digest = (opened.metadata() or {}).get("base_digest", "")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}") from None
+    return weights, Adapter(read_json(folder / ADAPTER_CONFIG), digest)

@@ -1,0 +1,62 @@
+"""Makes sure that a version fits the model that is being served.
+
+vLLM cannot be left to judge: it misses an absent part of a fused tensor, and has no way back from a failure.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bridge.adapter import Adapter
+from bridge.architecture import FAMILIES, read_architecture
+from bridge.errors import UserError
+from bridge.huggingface import FLOAT_DTYPES, ModelFolder
+from bridge.names import Shape, adapter_table, check_tensors, is_derived, tensor_shapes
+
+# vLLM would refuse these, or compute something else.
+UNSUPPORTED_IN_ADAPTER = ("use_dora", "alpha_pattern", "rank_pattern", "modules_to_save", "fan_in_fan_out", "lora_bias")
+
+
+def check_version(
+    weights: Mapping[str, np.ndarray], config: Any, adapter: Adapter | None, model: ModelFolder, digest: str, rank: int
+) -> None:
+    """`digest` is that of the weights in `model`, and `rank` the greatest that the server has room for."""
+    if rank and not adapter:
+        raise UserError("It is a whole model, and a server with --max-lora-rank takes only adapters.")
+    expected = _adapter_shapes(weights, adapter, model, digest, rank) if adapter else model.shapes
+    check_tensors("It", {n: array.shape for n, array in weights.items() if not is_derived(n, model.tied)}, expected)
+    for name, array in weights.items():
+        if array.dtype not in FLOAT_DTYPES.values():
+            raise UserError(f"{name} has the unsupported dtype {array.dtype}.")
+    if config and config.get("model_type") in FAMILIES:
+        theirs, ours = (_computation(each) for each in (config, model.config))
+        for field in (field for field in theirs if theirs[field] != ours[field]):
+            raise UserError(f"Its config has {field} = {theirs[field]}, and this server's model has {ours[field]}.")
+
+
+def _adapter_shapes(
+    weights: Mapping[str, np.ndarray], adapter: Adapter, model: ModelFolder, digest: str, most: int
+) -> dict[str, Shape]:
+    config = adapter.config
+    if not (isinstance(config.get("r"), int) and isinstance(config.get("lora_alpha"), int | float) and weights):
+        raise UserError("It is an adapter without tensors, or without r and lora_alpha in its config.")
+    if adapter.rank > most:
+        raise UserError(f"It is a LoRA adapter. Start the server with --max-lora-rank {adapter.rank}.")
+    if adapter.base_digest not in ("", digest):
+        raise UserError(
+            f"It is an adapter for another base, {config.get('base_model_name_or_path')}, than {model.path}."
+        )
+    for field in filter(config.get, UNSUPPORTED_IN_ADAPTER):
+        raise UserError(f"It is an adapter with {field}, which is not supported.")
+    listed = config.get("target_modules")
+    targets = listed if isinstance(listed, list) else {part for name in weights for part in name.split(".")}
+    return tensor_shapes(adapter_table(read_architecture(model.config), adapter.rank, targets))
+
+
+def _computation(config: Mapping[str, Any]) -> dict[str, Any]:
+    fields = read_architecture(config).model_dump(exclude={"max_position_embeddings"})
+    rope = fields.pop("rope")
+    if rope["rope_type"] == "default":
+        rope["original_max_position_embeddings"] = None  # It changes nothing.
+    return fields | rope

@@ -1,0 +1,52 @@
+"""Turns a run's settings into what the trainer needs, with the user's loss and advantage loaded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollout import plugins
+from tandem.config import RunConfig
+from trainer_jax.advantages import Advantage, Scored
+from trainer_jax.algorithms import is_plugin
+from trainer_jax.losses import Loss
+from trainer_jax.precision import Precision
+from trainer_jax.trainer import Recipe
+
+
+def _advantage(path: str) -> Advantage:
+    def call(step: Sequence[Scored], settings: Any) -> list[np.ndarray]:
+        samples = [scored.sample for scored in step]
+        with plugins.blamed(path):
+            given = plugins.load_function(path)(samples, settings)
+            if len(given) != len(samples):
+                raise ValueError(f"It gave {len(given)} advantages for {len(samples)} samples.")
+            return [
+                np.broadcast_to(np.asarray(a, float), s.response_length) for a, s in zip(given, samples, strict=True)
+            ]
+
+    return call
+
+
+def _loss(path: str) -> Loss:
+    def call(tokens: Any, settings: Any) -> Any:
+        with plugins.blamed(path):
+            return plugins.load_function(path)(tokens, settings)
+
+    return call
+
+
+def make_recipe(config: RunConfig, last_step: int) -> Recipe:
+    advantage, loss = str(config.algorithm.advantage), str(config.algorithm.loss)
+    return Recipe(
+        config.trainer,
+        config.algorithm,
+        Precision.for_backend(config.weights.dtype),
+        config.lora if config.lora.rank else None,
+        config.rollout.temperature,
+        config.rollout.max_new_tokens,
+        last_step,
+        config.seed,
+        _advantage(advantage) if is_plugin(advantage) else None,
+        _loss(loss) if is_plugin(loss) else None,
+    )

@@ -1,0 +1,82 @@
+import jax
+import numpy as np
+import pytest
+
+from bridge.architecture import read_architecture
+from bridge.errors import UserError
+from bridge.huggingface import ModelFolder
+from trainer_jax.algorithms import AlgorithmSettings
+from trainer_jax.memory import device_bytes
+from trainer_jax.mesh import MeshShape, choose_mesh
+from trainer_jax.settings import LoraSettings, TrainerSettings
+
+
+@pytest.fixture
+def model(tiny):
+    return read_architecture(ModelFolder(tiny()).config)
+
+
+def bytes_on_first_device(tree, kind="device"):
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if leaf.ndim and leaf.sharding.memory_kind == kind)
+    return sum(array.addressable_shards[0].data.nbytes for array in arrays)
+
+
+@pytest.mark.parametrize(("algorithm", "lora"), [({"name": "ppo", "kl_weight": 1}, None), ({}, {"rank": 4})])
+def test_the_planned_state_is_what_a_device_holds(make_trainer, model, algorithm, lora):
+    trainer = make_trainer(algorithm=algorithm, lora=lora, mesh={"fsdp": 2, "tensor": 2, "context": 2})
+    settings = TrainerSettings(), AlgorithmSettings(**algorithm), LoraSettings(**lora or {})
+    needs = device_bytes(model, MeshShape(1, 2, 2, 2), *settings, width=128)
+    held = {part: [tree for name, tree in trainer.state.items() if part in name] for part in ("params", "optimizer")}
+    assert needs["master weights"] == bytes_on_first_device(held["params"])
+    assert needs["optimizer state"] == bytes_on_first_device(held["optimizer"])
+    assert needs["frozen weights"] == bytes_on_first_device(trainer._reference)
+
+
+def test_offloaded_moments_stay_on_the_host_and_change_no_bit(make_trainer, make_samples):
+    plain, offloaded = (make_trainer(devices=2, offload_optimizer=on, learning_rate=1e-2) for on in (False, True))
+    for trainer in (plain, offloaded, plain, offloaded):
+        trainer.step(make_samples())
+    jax.tree.map(np.testing.assert_array_equal, plain.state, offloaded.state)
+    moments = offloaded.state["optimizer"]
+    assert (bytes_on_first_device(moments), bytes_on_first_device(moments, "pinned_host")) == (
+        0,
+        bytes_on_first_device(plain.state["optimizer"]),
+    )
+
+
+def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compilers(make_trainer, make_samples, model):
+    compiled = []
+    for remat in ("full", "matmuls", "none"):
+        trainer = make_trainer(remat=remat, tokens_per_microbatch=1024)
+        policy, items = trainer.policy, trainer._weighted(trainer.prepare(make_samples()))
+        [(batch, _)] = policy._batches(items, sorted(items[0].columns))
+        program = policy._accumulate.lower(policy.params, {}, policy.params, batch).compile()
+        compiled.append(program.memory_analysis().temp_size_in_bytes)
+        needs = device_bytes(
+            model, MeshShape(1, 1, 1, 1), TrainerSettings(remat=remat), AlgorithmSettings(), LoraSettings(), 1024, 4
+        )
+        assert 0.7 < (sum(list(needs.values())[-2:]) + needs["gradients"] / 2) / compiled[-1] < 1.5
+    assert compiled[0] < compiled[1] < compiled[2]
+
+
+def test_running_out_of_memory_names_the_settings_to_change(make_trainer, make_samples):
+    with pytest.raises(UserError, match=r"ran out of memory\. Lower trainer\.tokens_per_microbatch"):
+        make_trainer(tokens_per_microbatch=2**22).step(make_samples())
+
+
+@pytest.mark.parametrize(
+    ("mesh", "devices", "reason", "nearest"),
+    [
+        ({"tensor": 4}, 8, "tensor must divide num_key_value_heads = 2", "data = 1, fsdp = 4, context = 1, tensor = 2"),
+        ({"fsdp": 3}, 4, "fsdp x context must divide hidden_size = 128", "data = 1, fsdp = 4, context = 1, tensor = 1"),
+        ({"fsdp": 8}, 4, "it has 8 devices, and there are 4", "data = 1, fsdp = 4, context = 1, tensor = 1"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(model, mesh, devices, reason, nearest):
+    with pytest.raises(UserError, match=f"{reason}. The nearest that fits is {{ {nearest} }}"):
+        choose_mesh(TrainerSettings(mesh=mesh), model, devices)
+
+
+def test_fsdp_takes_the_devices_that_are_left(model):
+    assert choose_mesh(TrainerSettings(mesh={"data": 2, "tensor": 2}), model, 16) == (2, 4, 1, 2)
+    assert choose_mesh(TrainerSettings(), model, 6) == (1, 4, 1, 1)

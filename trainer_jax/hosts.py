@@ -1,0 +1,53 @@
+"""Several processes as one trainer. Each computation is theirs together, so all must start the same ones in turn."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from bridge.errors import UserError
+from bridge.network import split_address
+from rollout.sample import to_json
+from trainer_jax.settings import HostSettings
+
+LEAST_BYTES = 4096
+
+
+def join(settings: HostSettings) -> int:
+    """Before anything else uses JAX. Gives this process's index."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    given: dict[str, Any] = {}
+    if not settings.detect:
+        address = str(settings.coordinator)
+        given = {"coordinator_address": address, "num_processes": settings.count, "process_id": settings.index}
+        given["cluster_detection_method"] = "deactivate"
+        if split_address(address)[0] in ("127.0.0.1", "localhost"):  # By default it listens on every interface.
+            given["coordinator_bind_address"] = address
+    try:
+        jax.distributed.initialize(**given)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"The trainer's processes could not meet. Check trainer.hosts. {error}") from None
+    gather(None)  # Connects them now, since process 0 may be long in reading its tasks.
+    return jax.process_index()
+
+
+def _padded(data: bytes, length: int) -> np.ndarray:
+    """To a power of two, so that few programs are compiled."""
+    return np.frombuffer(data.ljust(max(LEAST_BYTES, 1 << length.bit_length())), np.uint8)
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's small JSON value."""
+    data = to_json(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(_padded(data, longest))]
+
+
+def share(value: Any) -> Any:
+    """Process 0's JSON value."""
+    data = to_json(value).encode() if jax.process_index() == 0 else b""
+    high, low = map(int, multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32)))
+    # As words, because the broadcast is a sum, which would widen bytes.
+    return json.loads(multihost_utils.broadcast_one_to_all(_padded(data, high * 2**30 + low).view(np.uint32)).tobytes())

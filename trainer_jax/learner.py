@@ -1,0 +1,104 @@
+"""Parameters that learn: the policy's or the critic's. It runs packed samples through them, forwards and backwards."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from bridge.names import Parameter
+from trainer_jax.credit import Item
+from trainer_jax.decoder import Params
+from trainer_jax.optimizer import Optimizer
+from trainer_jax.packing import Microbatch, Places, pack
+from trainer_jax.settings import TrainerSettings
+from trainer_jax.sharding import place, sharding
+
+# From the parameters that learn, those that do not, and a micro-batch: arrays with a value for each token.
+Score = Callable[[Params, Params, Microbatch], Any]
+# From those and the micro-batch's columns: each token's `loss`, and whatever else is to be summed.
+Terms = Callable[[Any, Mapping[str, Array]], dict[str, Array]]
+
+
+class Totals(NamedTuple):
+    gradient: Params
+    sums: Mapping[str, float]  # `loss` by the tokens' weights, and the rest over the trained tokens.
+
+
+def accumulate(
+    score: Score, terms: Terms, params: Params, frozen: Params, gradient: Params, batch: Microbatch
+) -> tuple[Params, dict[str, Array]]:
+    def loss_of(params: Params) -> tuple[Array, dict[str, Array]]:
+        columns, values = batch.columns, terms(score(params, frozen, batch), batch.columns)
+        weighted = values | {"loss": values["loss"] * columns["weight"]}
+        sums = {
+            name: jnp.where(columns["mask"] > 0, value, 0).sum(dtype=jnp.float32) for name, value in weighted.items()
+        }
+        return sums["loss"], sums
+
+    more, sums = jax.grad(loss_of, has_aux=True)(params)
+    return jax.tree.map(jnp.add, gradient, more), sums
+
+
+class Learner:
+    def __init__(
+        self,
+        table: Sequence[Parameter],
+        frozen: Params,
+        score: Score,
+        terms: Terms,
+        mesh: Mesh,
+        settings: TrainerSettings,
+    ) -> None:
+        self.table, self.frozen, self.optimizer = table, frozen, Optimizer(table, mesh, settings)
+        self.params: Params = {}
+        self.layout = {
+            r.name: jax.ShapeDtypeStruct(r.shape, jnp.float32, sharding=sharding(mesh, *r.axes)) for r in table
+        }
+        self._mesh, self._width = mesh, settings.tokens_per_microbatch
+        spread, whole = {name: like.sharding for name, like in self.layout.items()}, sharding(mesh)
+        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.layout), out_shardings=spread)
+        self._accumulate = jax.jit(partial(accumulate, score, terms), out_shardings=(spread, whole), donate_argnums=2)
+        self._forward = jax.jit(lambda *inputs: score(*inputs)[0], out_shardings=whole)
+        self._norm = jax.jit(optax.tree.norm, out_shardings=whole)
+
+    def _batches(self, items: Sequence[Item], columns: Sequence[str]) -> Iterator[tuple[Microbatch, Places]]:
+        rows, layout = self._mesh.shape["data"] * self._mesh.shape["fsdp"], sharding(self._mesh, "batch", "tokens")
+        for batch, places in pack(items, rows, self._width, columns):
+            yield jax.tree.map(partial(place, layout=layout), batch), places
+
+    def forward(self, items: Sequence[Item], frozen_only: Params | None = None) -> list[np.ndarray]:
+        """The first score of each response token, by this learner or else by a model with `frozen_only`."""
+        weights = (self.params, self.frozen) if frozen_only is None else ({}, frozen_only)
+        results: dict[int, np.ndarray] = {}
+        for batch, places in self._batches(items, ()):
+            scores = np.asarray(self._forward(*weights, batch), float)
+            results |= {number: scores[at] for number, at in places.items()}
+        return [results[number] for number in range(len(items))]
+
+    def gradient(self, items: Sequence[Item]) -> Totals:
+        gradient, running = self._zeros(), list[dict[str, Array]]()
+        for batch, _ in self._batches(items, sorted(items[0].columns) if items else ()):
+            # Staying at most one micro-batch ahead of the devices keeps Ctrl-C prompt.
+            jax.block_until_ready(running[-1:])
+            gradient, sums = self._accumulate(self.params, self.frozen, gradient, batch)
+            running.append(sums)
+        total = {"loss": 0.0}
+        for sums in jax.device_get(running):
+            total = {name: total.get(name, 0.0) + float(value) for name, value in sums.items()}
+        return Totals(gradient, total)
+
+    def learn(self, items: Sequence[Item], rate: float | None) -> dict[str, float]:
+        """One optimizer step, unless there is no `rate` or anything is not finite. Gives the sums, and more."""
+        gradient, sums = self.gradient(items)
+        norm = float(self._norm(gradient))
+        finite = math.isfinite(sums["loss"]) and math.isfinite(norm)
+        if finite and rate is not None:
+            self.optimizer.update(self.params, gradient, norm, rate)
+        return {**sums, "grad_norm": norm, "skipped": not finite}

@@ -1,0 +1,112 @@
+"""The loss of each token. Every array is zero wherever a token is not trained, so nothing there can overflow."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, Bool, Float
+
+PerToken = Float[Array, "rows tokens"]
+# The loss, and whether a clip has taken the token's gradient away or capped it.
+Clipped = tuple[PerToken, Bool[Array, "rows tokens"]]
+
+
+class Tokens(NamedTuple):
+    """What a loss sees. Only `log_probs` and `entropy` have a gradient."""
+
+    log_probs: PerToken
+    old_log_probs: PerToken  # What ratios are taken against: the sampler's, unless the old policy is recomputed.
+    sampler_log_probs: PerToken
+    advantages: PerToken
+    entropy: PerToken
+    episode_log_ratio: PerToken | None  # The mean over the token's episode, for `episode_clip` alone.
+
+    @property
+    def ratio(self) -> PerToken:
+        return _bounded_exp(self.log_probs - self.old_log_probs)
+
+
+def _bounded_exp(x: PerToken) -> PerToken:
+    # An infinite value would make the gradient NaN even where the loss does not use it.
+    return jnp.exp(jnp.minimum(x, 20))
+
+
+def _pessimistic(ratio: PerToken, advantages: PerToken, settings: Any) -> Clipped:
+    bound = jnp.where(advantages > 0, 1 + settings.clip_high, 1 - settings.clip_low)
+    clipped = jnp.sign(advantages) * (ratio - bound) > 0
+    return -advantages * jnp.where(clipped, bound, ratio), clipped
+
+
+def clip(tokens: Tokens, settings: Any) -> Clipped:
+    return _pessimistic(tokens.ratio, tokens.advantages, settings)
+
+
+def episode_clip(tokens: Tokens, settings: Any) -> Clipped:
+    """Each token carries its episode's geometric mean ratio, so their mean has that ratio's value and gradient."""
+    assert tokens.episode_log_ratio is not None
+    log_ratio = tokens.episode_log_ratio + (tokens.log_probs - stop_gradient(tokens.log_probs))
+    return _pessimistic(_bounded_exp(log_ratio), tokens.advantages, settings)
+
+
+def weighted(tokens: Tokens, settings: Any) -> Clipped:
+    weight = stop_gradient(jnp.minimum(tokens.ratio, settings.max_ratio))
+    return -weight * tokens.advantages * tokens.log_probs, tokens.ratio > settings.max_ratio
+
+
+def trust_region(tokens: Tokens, settings: Any) -> Clipped:
+    shift = jnp.sign(tokens.advantages) * (jnp.exp(tokens.log_probs) - jnp.exp(tokens.sampler_log_probs))
+    return jnp.where(shift > settings.max_shift, 0, weighted(tokens, settings)[0]), shift > settings.max_shift
+
+
+Loss = Callable[[Tokens, Any], Clipped | PerToken]
+LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clip, episode_clip, weighted, trust_region)}
+
+# From the log of the other policy's probability over this one's.
+KL_ESTIMATORS: dict[str, Callable[[PerToken], PerToken]] = {
+    "k1": lambda log_ratio: -log_ratio,
+    "k2": lambda log_ratio: log_ratio**2 / 2,
+    "k3": lambda log_ratio: _bounded_exp(log_ratio) - 1 - jnp.minimum(log_ratio, 20),
+}
+
+
+def _correction(tokens: Tokens, settings: Any) -> PerToken:
+    """The old policy over the sampler. With the ratio against the old policy, the sampler is then counted once."""
+    weight = _bounded_exp(tokens.old_log_probs - tokens.sampler_log_probs)
+    if settings.correction == "masked":
+        return jnp.where((settings.correction_low <= weight) & (weight <= settings.correction_high), weight, 0)
+    return jnp.minimum(weight, settings.correction_high)
+
+
+def policy_terms(
+    loss: Loss, settings: Any, scores: tuple[PerToken, PerToken], columns: Mapping[str, PerToken]
+) -> dict[str, PerToken]:
+    """For each token, its `loss` and what is logged."""
+    log_probs, entropy = (jnp.where(columns["mask"] > 0, score, 0) for score in scores)
+    sampler = columns["sampler"]
+    old = sampler if settings.correction == "none" else columns["old"]
+    tokens = Tokens(log_probs, old, sampler, columns["advantage"], entropy, columns.get("episode_log_ratio"))
+    given = loss(tokens, settings)
+    losses, clipped = given if isinstance(given, tuple) else (given, jnp.zeros_like(log_probs))
+    if jnp.shape(losses) != log_probs.shape:
+        raise ValueError(f"A loss must have a value for each token, not the shape {jnp.shape(losses)}.")
+    terms = {
+        "loss": losses if settings.correction == "none" else losses * _correction(tokens, settings),
+        "clip_fraction": clipped,
+        "entropy": entropy,
+        "sampler_kl": KL_ESTIMATORS["k3"](log_probs - sampler),
+        "logprob_gap": jnp.abs(log_probs - sampler) * columns["sampled"],
+    }
+    if settings.kl_weight:
+        terms["kl"] = KL_ESTIMATORS[settings.kl_estimator](columns["reference"] - log_probs)
+        terms["loss"] += settings.kl_weight * terms["kl"]
+    if settings.entropy_weight:
+        terms["loss"] -= settings.entropy_weight * entropy
+    return terms
+
+
+def critic_terms(settings: Any, scores: tuple[PerToken], columns: Mapping[str, PerToken]) -> dict[str, PerToken]:
+    [values], old, returns = scores, columns["value"], columns["return"]
+    near = jnp.clip(values, old - settings.value_clip, old + settings.value_clip)
+    unclipped, clipped = (values - returns) ** 2, (near - returns) ** 2
+    return {"loss": jnp.where(clipped > unclipped, clipped, unclipped) / 2, "value": values}
