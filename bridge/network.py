@@ -80,6 +80,8 @@ def _open(library: Any, address: str) -> Any:
         ("grpc.max_reconnect_backoff_ms", 1000),
         # A cluster's http_proxy is meant for downloads, and would capture even loopback calls.
         ("grpc.enable_http_proxy", 0),
+        # gRPC's own retry of a call that meets a closing server now and then loses it, and the caller waits for ever.
+        ("grpc.enable_retries", 0),
         # Otherwise all channels to one address share a connection.
         ("grpc.use_local_subchannel_pool", 1),
     ]

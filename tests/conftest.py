@@ -25,6 +25,14 @@ def pytest_configure(config):
     os.environ["HF_DATASETS_CACHE"] = cache.name
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker has the shared vLLM servers. Any other file stays together, for its fixtures' sake."""
+    shared = {item.path for item in items if "servers" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("servers" if item.path in shared else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a small random model, by its name in `tests.models.VARIANTS`. Do not write to it."""

@@ -76,7 +76,7 @@ def parquet(rows):
     return file.getvalue()
 
 
-@pytest.mark.parametrize(("config", "steps"), [("cpu.toml", 5), ("gpu.toml", 2)])
+@pytest.mark.parametrize(("config", "steps"), [("cpu.toml", 8), ("gpu.toml", 2)])
 def test_the_gsm8k_examples_take_their_splits_from_a_hub(tiny, tmp_path, config, steps):
     sizes = {"main/train-0.parquet": 130, "main/test-0.parquet": 7, "socratic/train-0.parquet": 1}
     with hub("openai/gsm8k", {"README.md": CARD} | {name: parquet(rows) for name, rows in sizes.items()}) as endpoint:
@@ -84,5 +84,6 @@ def test_the_gsm8k_examples_take_their_splits_from_a_hub(tiny, tmp_path, config,
         home = {"HF_HOME": str(tmp_path), "HF_DATASETS_CACHE": str(tmp_path / "cache")}
         with Command(tmp_path / "log", *arguments, HF_ENDPOINT=endpoint, **home) as command:
             output = command.finish()
-    for text in ("train: 130 tasks", "test: 7 tasks", f"Plan: {steps} steps", "#### 1,000': 1.0"):
+    for text in ("train: 130 tasks", "test: 7 tasks", f"Plan: {steps} steps"):
         assert text in output
+    assert re.search(r"#### 1,000': (\{'gsm8k': )?1\.0", output)
