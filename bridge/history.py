@@ -77,6 +77,11 @@ class History:
         self._watchdog: threading.Thread | None = None
         self._changed = threading.Condition()
 
+    @property
+    def problem(self) -> str:
+        """Why the newest version cannot be sent, if it cannot."""
+        return self._offer.problem
+
     def settle(self) -> None:
         """Wait until the last version is encoded, and so the one before it is let go."""
         with self._changed:

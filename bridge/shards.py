@@ -1,7 +1,9 @@
 """A version whose tensors lie on several hosts, as the host that offers it sees the others."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from bridge.versions import Version
 
 # Every host publishes at the same moment, and has only its hashing and encoding left to do.
 PATIENCE_SECONDS = 600
+RETRIES = 10
 
 
 class Shards:
@@ -21,6 +24,11 @@ class Shards:
 
     def entries(self, version: Version) -> list[Entry]:
         def ask(client: WeightClient) -> Sequence[Entry]:
+            for _ in range(RETRIES):
+                with suppress(ConnectionError):
+                    client.get_version()
+                    break
+                time.sleep(1)
             entries = client._manifest_of(version, PATIENCE_SECONDS).entries
             for entry in entries:
                 entry.address = client.address

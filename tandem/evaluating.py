@@ -65,11 +65,10 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
     if any(ranks) and not all(ranks):
         raise UserError("A server takes either adapters or whole models. Evaluate the two kinds apart.")
     config.lora.rank, config.server.max_lora_rank = 0, max(ranks, default=0)
+    base = content_digest(inputs.model.shapes, inputs.model.read) if any(ranks) else ""
+    for candidate in (each for each in candidates if each.adapter and each.adapter.base_digest not in ("", base)):
+        raise UserError(f"{candidate.name} is an adapter for another base than model.path.")
     for candidate in (candidate for candidate in candidates if candidate.config):
-        if candidate.adapter and candidate.adapter.base_digest != content_digest(
-            inputs.model.shapes, inputs.model.read
-        ):
-            raise UserError(f"{candidate.name} is an adapter for another base than model.path.")
         same_context = {"max_position_embeddings": inputs.architecture.max_position_embeddings}
         if read_architecture(candidate.config).model_copy(update=same_context) != inputs.architecture:
             raise UserError(f"{candidate.name} has another architecture than model.path. Give it as --model.path.")

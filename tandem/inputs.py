@@ -133,6 +133,10 @@ class Inputs:
         algorithm = self.config.algorithm.filled()
         if algorithm.distill_weight and not (algorithm.teacher or rollout.plays_own_episodes):
             raise UserError("Distilling needs algorithm.teacher: the address of a `tandem serve` without --weights.")
+        if algorithm.teacher and algorithm.distill_weight and rollout.temperature != 1:
+            log.warning(
+                "The teacher scores at temperature 1, so the student will match it only at rollout.temperature."
+            )
         by_group = algorithm.advantage in BY_GROUP and not rollout.custom_reward_post_process_path
         if rollout.n_samples_per_prompt == 1 and by_group and not algorithm.distill_weight:
             log.warning("With rollout.n_samples_per_prompt = 1 every advantage is zero, and nothing is learnt.")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bridge import WeightClient
+from bridge.adapter import ADAPTER_CONFIG
 from bridge.errors import UserError, exit_status
 from bridge.network import check_exposure, dialable
 from rollout.buffers import MEMORY, open_buffer
@@ -100,10 +101,13 @@ def _lead(config: RunConfig, plan: Plan) -> None:
         progress.waiting("the model to load")
         from bridge.convert.checkpoint import Checkpoint, check_path, saved_steps
         from bridge.convert.folders import export_model
+        from bridge.convert.saver import claim
         from tandem.resuming import check_resumable
         from tandem.team import disband
 
         check_path(inputs.checkpoints)
+        if config.trainer.checkpoint_dir:
+            claim(inputs.checkpoints, config.run_dir)
         last = progress.step = max(saved_steps(inputs.checkpoints), default=0)
         saved = Checkpoint(f"{inputs.checkpoints}/{last}") if last else None
         bookmark = check_resumable(saved, inputs, plan.explores) if saved else Bookmark()
@@ -120,9 +124,10 @@ def _lead(config: RunConfig, plan: Plan) -> None:
         if not plan.replay:
             with open_buffer(config.buffer.url) as buffer:
                 Exchange(buffer, inputs.identity).tell(Finished(step=last))
-        if run.exported_step != last:
+        as_adapter = bool(config.lora.rank) and not config.lora.merge
+        if run.exported_step != last or as_adapter != (run.model / ADAPTER_CONFIG).exists():
             progress.waiting("the export")
-            base = inputs.model if config.lora.rank and config.lora.merge else None
+            base = inputs.model if config.lora.rank and not as_adapter else None
             export_model(Checkpoint(f"{inputs.checkpoints}/{last}"), run.model, base=base)
             run.record_export(last)
     if after := run.read_samples("evals", last):

@@ -7,6 +7,7 @@ import numpy as np
 
 from bridge import WEIGHTS_SEQ_NO, WeightStore
 from bridge.adapter import Adapter
+from bridge.errors import UserError
 from bridge.service import WeightService
 from bridge.settings import WeightSettings
 from bridge.shards import Shards
@@ -46,6 +47,8 @@ class Publisher:
             self._folder.settle()
 
     def check(self) -> None:
+        if problem := self.service.history.problem:  # No server would ever get it.
+            raise UserError(f"Cannot offer the weights. Check weights.listen and trainer.hosts.advertise. {problem}")
         if self._folder:
             self._folder.check()
 

@@ -3,13 +3,12 @@
 import logging
 import signal
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-import jax
-
-from bridge.convert.checkpoint import Checkpoint, Info
+from bridge.convert.checkpoint import Checkpoint, Info, as_path
 from bridge.convert.saver import Saver
 from bridge.errors import UserError
 from bridge.network import Server, Services, is_wildcard, split_address
@@ -24,10 +23,12 @@ from trainer_jax.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+SHARING_SECONDS = 15
+
 
 class Team:
     def __init__(self, inputs: Inputs, services: Services, stack: ExitStack) -> None:
-        config, self._inputs, self._index = inputs.config, inputs, jax.process_index()
+        config, self._inputs, self._index = inputs.config, inputs, hosts.index()
         self.stopping = False
         """Whether any process has had SIGTERM."""
         self.bytes_sent = 0
@@ -44,7 +45,7 @@ class Team:
         self._saver = Saver(inputs.checkpoints, config.trainer.keep_checkpoints)
 
     def _order(self, method: str, **arguments: Any) -> None:
-        if jax.process_count() > 1 and self._index == 0:
+        if hosts.several() and self._index == 0:
             hosts.share([method, arguments])
 
     def follow(self) -> None:
@@ -58,7 +59,7 @@ class Team:
     def load(self, start: int, last: int, lineage: str = "") -> None:
         self._order("load", start=start, last=last, lineage=self._publisher.lineage)
         self._publisher.lineage, inputs = lineage or self._publisher.lineage, self._inputs
-        if jax.process_count() > 1:
+        if hosts.several():
             self._meet()
         saved = Checkpoint(f"{inputs.checkpoints}/{start}") if start else None
         self._trainer = Trainer(inputs.model, make_recipe(inputs.config, last), saved)
@@ -74,13 +75,32 @@ class Team:
         for index, theirs in enumerate(agreed):
             for name in (name for name in theirs if theirs[name] != agreed[0][name]):
                 raise UserError(f"Process {index} has {name} = {theirs[name]}, and process 0 has {agreed[0][name]}.")
+        self._check_shared_folder()
         if self._index == 0:
             self._publisher.include(addresses[1:])
+
+    def _check_shared_folder(self) -> None:
+        """Otherwise the first save would hang, and all training before it be lost."""
+        probe = as_path(self._inputs.checkpoints) / f".{self._publisher.lineage}"
+        if self._index == 0:
+            probe.parent.mkdir(parents=True, exist_ok=True)
+            probe.write_text("")
+        for _ in range(SHARING_SECONDS):  # A network filesystem may take a moment.
+            if all(seen := hosts.gather(probe.exists())):
+                break
+            time.sleep(1)
+        if self._index == 0:
+            probe.unlink()
+        if not all(seen):
+            raise UserError(
+                f"Process {seen.index(False)} does not see the checkpoints of process 0. "
+                "Set trainer.checkpoint_dir to a shared folder or a gs:// URL."
+            )
 
     def pulse(self) -> None:
         """While process 0 waits: raises what has failed in the background, and keeps the others from timing out."""
         self._order("pulse")
-        if jax.process_count() > 1 and any(hosts.gather(self.stopping)):
+        if hosts.several() and any(hosts.gather(self.stopping)):
             self.stopping = True
         self._publisher.check()
         self._saver.check()
@@ -88,7 +108,7 @@ class Team:
     def step(self, samples: Sequence[Sample], step: int) -> dict[str, Any]:
         self._order("step", samples=samples, step=step)
         own = self._publisher.service.bytes_sent
-        self.bytes_sent = sum(hosts.gather(own)) if jax.process_count() > 1 else own
+        self.bytes_sent = sum(hosts.gather(own)) if hosts.several() else own
         return self._trainer.step(samples, step)
 
     def publish(self, step: int) -> Version:
@@ -125,6 +145,6 @@ def assembled(inputs: Inputs, services: Services) -> Iterator[Team]:
 
 def disband() -> None:
     """Process 0 lets the others go."""
-    if jax.process_count() > 1:
+    if hosts.several():
         hosts.share(["disband", {}])
-        jax.distributed.shutdown()
+        hosts.leave()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
@@ -23,7 +22,8 @@ Hidden = Float[Array, "rows tokens embed"]
 REMAT = {
     "full": jax.checkpoint_policies.nothing_saveable,
     "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "none": jax.checkpoint_policies.save_anything_except_these_names("gathered"),
+    # Within a layer, only what comes from activations has more than two axes.
+    "none": lambda primitive, *inputs, **_: any(each.ndim > 2 for each in inputs),
 }
 
 
@@ -123,7 +123,7 @@ class Decoder(nnx.Module):
         if name.endswith(".lora_b"):
             weight *= self.lora_scale
         axes = (None if axis == "embed" else axis for axis in logical_axes(self.model)[name][-weight.ndim :])
-        return checkpoint_name(_laid_out(weight, self.mesh, *axes), "gathered")
+        return _laid_out(weight, self.mesh, *axes)
 
     def __call__(
         self,

@@ -33,6 +33,19 @@ def join(settings: HostSettings) -> int:
     return jax.process_index()
 
 
+def leave() -> None:
+    """Waits for the others to do the same, or to exit."""
+    jax.distributed.shutdown()
+
+
+def several() -> bool:
+    return jax.process_count() > 1
+
+
+def index() -> int:
+    return jax.process_index()
+
+
 def _padded(data: bytes, length: int) -> np.ndarray:
     """To a power of two, so that few programs are compiled."""
     return np.frombuffer(data.ljust(max(LEAST_BYTES, 1 << length.bit_length())), np.uint8)

@@ -83,7 +83,7 @@ def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, us
     def distance(other: MeshShape) -> tuple[float, int]:
         # Leaving devices idle counts twice.
         ratios = [*[(other.size, min(shapes[0].size, devices))] * 2, *zip(other, shapes[0], strict=True)]
-        return round(sum(abs(math.log(a / b)) for a, b in ratios), 9), other.data
+        return round(sum(abs(math.log(a / b)) for a, b in ratios), 9), -other.fsdp
 
     fitting = (shape for shape in map(MeshShape._make, _shapes(devices, 4)) if not _misfit(shape, *limits))
     raise UserError(

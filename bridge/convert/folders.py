@@ -1,5 +1,6 @@
 """Converts between a checkpoint and a HuggingFace folder."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from bridge.export import MAX_SHARD_SIZE, appearing_whole, keep_other_files, wri
 from bridge.huggingface import CONFIG, ModelFolder, read_companions
 from bridge.manifest import Layout, content_digest
 from bridge.names import EMBEDDING, HEAD, adapter_table, check_tensors, parameter_table
+
+log = logging.getLogger(__name__)
 
 
 def convert(
@@ -107,6 +110,8 @@ def _merged(
     if content_digest(base.shapes, base.read) != adapter.base_digest:
         raise UserError(f"{base.path} is not the base that {source.path} was trained on.")
     layout = {name: (np.dtype(dtype or kind), base.stored[name].shape) for name, kind in base.source_dtypes().items()}
+    if any(kind.itemsize < 4 for kind, _ in layout.values()):
+        log.warning("Merging in 16 bits rounds small changes away. `convert-checkpoint --dtype float32` keeps them.")
 
     def read(name: str) -> np.ndarray:
         weight, part = base.read(name), f"base_model.model.{name.removesuffix('.weight')}.lora_%s.weight"

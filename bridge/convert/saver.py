@@ -7,8 +7,19 @@ import jax
 import orbax.checkpoint as ocp
 
 from bridge.convert import checkpoint
+from bridge.errors import UserError
 
 TIMEOUT_SECONDS = 3600
+
+
+def claim(folder: Any, run: str) -> None:
+    """For a folder outside any run's own, which another run would otherwise resume from and prune."""
+    owner = checkpoint.as_path(folder) / ".owner"
+    if not owner.exists():
+        owner.parent.mkdir(parents=True, exist_ok=True)
+        owner.write_text(run)
+    if (found := owner.read_text().strip()) != run:
+        raise UserError(f"{folder} has the checkpoints of {found}. Use another, or remove {owner} to take them over.")
 
 
 class Saver:

@@ -95,7 +95,8 @@ class Mixture:
 
     @property
     def contents(self) -> dict[str, str]:
-        return {each.name: f"{len(each.tasks)} tasks with the digest {each.tasks.digest}" for each in self.sets}
+        order = f"shuffled by the seed {self._seed}" if self._data.shuffle else "in their own order"
+        return {each.name: f"{len(each.tasks)} tasks (digest {each.tasks.digest}, {order})" for each in self.sets}
 
     def check_unchanged(self, earlier: Mapping[str, str]) -> None:
         """A position in the stream means other prompts once the tasks have changed."""

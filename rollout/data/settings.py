@@ -114,7 +114,7 @@ class DataSettings(SetSettings):
     """Whether each epoch has its own order, which follows from the seed."""
 
     may_change: bool = False
-    """Let a run resume with other tasks than it had."""
+    """Let a run resume with other tasks than it had, or in another order."""
 
     sets: dict[str, TrainingSet] = Field(default_factory=dict)
     """Task sets by name, mixed by weight. That of `path` has the weight 1."""

@@ -12,6 +12,7 @@ import pytest
 
 from bridge import WEIGHTS_SEQ_NO, WeightClient
 from bridge.convert.checkpoint import Checkpoint
+from bridge.convert.saver import claim
 from bridge.errors import UserError
 from bridge.manifest import take_snapshot
 from tandem.config import RunConfig
@@ -169,12 +170,26 @@ def test_two_processes_train_as_one_does_and_each_serves_its_own_tensors(start, 
         )
 
 
-def test_processes_with_other_settings_both_end_and_the_difference_is_named(start, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--trainer.learning-rate 0.5", "Process 1 has trainer.learning_rate = 0.5"),
+        ("--run-dir elsewhere", "Process 1 does not see the checkpoints of process 0"),
+    ],
+)
+def test_processes_that_cannot_work_together_both_end_and_say_why(start, tmp_path, flags, message):
     hosts = ["--trainer.hosts.count", 2, "--trainer.hosts.coordinator", free_address()]
-    other = ["--trainer.hosts.index", 1, "--trainer.learning-rate", 0.5]
+    other = ["--trainer.hosts.index", 1, *flags.split()]
     with start(tmp_path, *hosts, devices=1) as first, start(tmp_path, *hosts, *other, log="log-1", devices=1) as second:
-        assert "Process 1 has trainer.learning_rate = 0.5" in first.finish(status=2)
+        assert message in first.finish(status=2)
         second.wait_for_no_survivors()
+
+
+def test_a_folder_for_checkpoints_belongs_to_one_run(tmp_path):
+    for _ in range(2):
+        claim(tmp_path / "shared", "/runs/a")
+    with pytest.raises(UserError, match="has the checkpoints of /runs/a"):
+        claim(tmp_path / "shared", "/runs/b")
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,14 @@ import pytest
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
+from bridge.names import parameter_table
 from trainer_jax.algorithms import AlgorithmSettings
+from trainer_jax.decoder import REMAT, Decoder
 from trainer_jax.memory import device_bytes
 from trainer_jax.mesh import MeshShape, choose_mesh
+from trainer_jax.precision import Precision
 from trainer_jax.settings import LoraSettings, TrainerSettings
+from trainer_jax.sharding import make_mesh, sharding
 
 
 @pytest.fixture
@@ -80,3 +84,16 @@ def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(model, m
 def test_fsdp_takes_the_devices_that_are_left(model):
     assert choose_mesh(TrainerSettings(mesh={"data": 2, "tensor": 2}), model, 16) == (2, 4, 1, 2)
     assert choose_mesh(TrainerSettings(), model, 6) == (1, 4, 1, 1)
+
+
+@pytest.mark.parametrize("remat", REMAT)
+def test_no_device_keeps_the_gathered_weights_of_every_layer(model, remat):
+    deep = model.model_copy(update={"num_hidden_layers": 32, "hidden_size": 512, "intermediate_size": 2048})
+    mesh, table = make_mesh(TrainerSettings(), deep), parameter_table(deep)
+    params = {row.name: jax.ShapeDtypeStruct(row.shape, "float32", sharding=sharding(mesh, *row.axes)) for row in table}
+
+    def total(params):
+        return Decoder(params, {}, deep, Precision("bfloat16", "float32"), mesh, remat)(*np.ones((4, 8, 8), int)).sum()
+
+    program = jax.jit(jax.grad(total), out_shardings={n: p.sharding for n, p in params.items()}).lower(params).compile()
+    assert program.memory_analysis().temp_size_in_bytes < sum(4 * like.size for like in params.values()) / 4
