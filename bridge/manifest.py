@@ -95,7 +95,7 @@ def with_entries(manifest: Manifest, entries: Iterable[Entry]) -> Manifest:
 def adapter_of(manifest: Manifest) -> Adapter | None:
     if manifest.kind != Manifest.KIND_LORA:
         return None
-    return Adapter(json.loads(manifest.adapter_config_json), manifest.base_digest.hex())
+    return Adapter(json.loads(manifest.adapter_config_json or "null"), manifest.base_digest.hex())
 
 
 def take_snapshot(weights: Any, config: Mapping[str, Any] | None = None, adapter: Adapter | None = None) -> Snapshot:

@@ -36,10 +36,8 @@ class Team:
         adapter = inputs.adapter if self._index == 0 else None
         self._publisher = stack.enter_context(closing(Publisher(weights, inputs.model.config, inputs.files, adapter)))
         host, port = split_address(weights.listen)
-        listen, services = (
-            f"{host}:{port and port + self._index}",
-            {**self._publisher.service.as_services(), **services},
-        )
+        listen = f"{host}:{port and port + self._index}"
+        services = {**self._publisher.service.as_services(), **services}
         self.address = stack.enter_context(Server(listen, services, config.insecure)).address
         log.info("Publishing weights at %s.", self.address)
         self._saver = Saver(inputs.checkpoints, config.trainer.keep_checkpoints)
