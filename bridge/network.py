@@ -47,14 +47,18 @@ def is_wildcard(address: str) -> bool:
     return ip is not None and ip.is_unspecified
 
 
+def is_loopback(address: str) -> bool:
+    ip = _ip(address)
+    return ip is not None and ip.is_loopback
+
+
 def dialable(address: str) -> str:
     """How this machine reaches one of its own services."""
     return f"127.0.0.1:{split_address(address)[1]}" if is_wildcard(address) else address
 
 
 def check_exposure(address: str, insecure: bool) -> None:
-    ip = _ip(address)
-    if not (insecure or security.token() or (ip is not None and ip.is_loopback)):
+    if not (insecure or security.token() or is_loopback(address)):
         raise UserError(
             f"Listening on {address} would let other machines in. "
             f"Set {security.TOKEN} to a secret on both sides, or allow it with the `insecure` setting."

@@ -28,14 +28,13 @@ def token_metadata() -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token()}"),) if token() else ()
 
 
-def _uses_tls() -> bool:
+def uses_tls() -> bool:
     """One variable is enough, so that a half-finished set-up is an error rather than plain text."""
     return any(os.environ.get(variable) for variable in (CERT, KEY, CA, NAME))
 
 
-def server_credentials() -> grpc.ServerCredentials | None:
-    if not _uses_tls():
-        return None
+def server_files() -> tuple[str, str]:
+    """The certificate and its key."""
     cert, key = os.environ.get(CERT), os.environ.get(KEY)
     if not (cert and key):
         raise UserError(f"Listening with TLS needs both {CERT} and {KEY}.")
@@ -43,11 +42,18 @@ def server_credentials() -> grpc.ServerCredentials | None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:
         raise UserError(f"{CERT} and {KEY} must name a PEM certificate and its unencrypted key: {error}") from None
+    return cert, key
+
+
+def server_credentials() -> grpc.ServerCredentials | None:
+    if not uses_tls():
+        return None
+    cert, key = server_files()
     return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(cert).read_bytes())])
 
 
 def channel_credentials() -> grpc.ChannelCredentials | None:
-    if not _uses_tls():
+    if not uses_tls():
         return None
     trusted = os.environ.get(CA) or os.environ.get(CERT)
     if not trusted:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -19,7 +19,8 @@ class Section(BaseModel):
 class Anchored:
     """Marks a setting that may name a file. `resolve` makes it absolute, given the folder it is relative to."""
 
-    resolve: Callable[[str, Path], str]
+    resolve: Callable[[Any, Path], Any]
+    takes: tuple[type, ...] = (str,)
 
 
 def absolute(value: str, base: Path) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
+from rollout.gateway.settings import GatewaySettings
 from rollout.pool import ServerPool
 from rollout.settings import RolloutSettings
 
@@ -23,7 +24,10 @@ class Args(RolloutSettings):
     run_dir: str | None = None
     apply_chat_template: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    insecure: bool = False
 
+    _wording: Any = PrivateAttr(None)
     _slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ T = TypeVar("T")
 UNWINDING_SECONDS = 5
 
 _lock = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:
@@ -21,14 +21,13 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+def submit(work: Coroutine[Any, Any, T], loop: str = "rollout") -> Future[T]:
     """`work` sees the caller's context variables, and cancelling the future cancels it."""
-    global _loop
     with _lock:
-        if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_run, args=[_loop], name="rollout", daemon=True).start()
-    return asyncio.run_coroutine_threadsafe(work, _loop)
+        if loop not in _loops:
+            _loops[loop] = asyncio.new_event_loop()
+            threading.Thread(target=_run, args=[_loops[loop]], name=loop, daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(work, _loops[loop])
 
 
 @contextmanager

@@ -58,7 +58,7 @@ async def generate_and_rm(
     args: Args, sample: Sample, sampling_params: Mapping[str, Any], evaluation: bool = False
 ) -> Sample | list[Sample]:
     """Play and score one episode. An exception or a time-out gives a sample that is FAILED and has an `error`."""
-    path = sample.generate_function_path or args.custom_generate_function_path
+    path = sample.generate_function_path or args.generate_path
     function = plugins.load_function(path) if path else generate
     group = None if sample.group_index is None else (evaluation, sample.group_index)
     seed, given = _seed(args, sample, evaluation), (_prompt_of(sample), list(sample.tokens))

@@ -16,7 +16,7 @@ from bridge.network import Services, check_address, open_async_channel
 from bridge.security import token_metadata
 from bridge.versions import Version
 from rollout import background
-from rollout.request import Generation, Request, UnusableReply
+from rollout.request import Generation, PromptTooLong, Request, UnusableReply
 from rollout.terms import current_terms
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import (
@@ -106,7 +106,7 @@ class ServerPool(RegistryServiceServicer):
             while not request.result.finish_reason and (attempt := request.next_attempt()):
                 request.terms.queued.add(request)
                 await self._try(await self._choose(request.terms.group), request, attempt)
-                if not (request.result.finish_reason or self._partial):
+                if not (request.result.finish_reason or self._partial or request.listener):
                     request.result = Generation()
         finally:
             request.terms.queued.discard(request)
@@ -126,7 +126,8 @@ class ServerPool(RegistryServiceServicer):
                 raise UnusableReply("It gave the request up.")
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise ValueError(f"Server {server.address} refused a request: {error.details()}") from None
+                kind = PromptTooLong if "max_model_len" in str(error.details()) else ValueError
+                raise kind(f"Server {server.address} refused a request: {error.details()}") from None
             self._rest(server, error.details() or error.code().name)
         except UnusableReply as error:
             self._rest(server, str(error))

@@ -1,6 +1,8 @@
 """One call of `generate`, which may take several attempts: what to ask for next, and what has come so far."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +32,23 @@ class UnusableReply(Exception):
     pass
 
 
+class PromptTooLong(ValueError):
+    """For the context of the server that was asked."""
+
+
+_listener: ContextVar[Callable[[Generation], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Callable[[Generation], None]) -> Iterator[None]:
+    """Shows `listener` each response as it grows. What it has seen cannot be taken back, so a cut response goes on."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def _sampling(params: Mapping[str, Any], terms: Terms) -> wire.SamplingParams:
     params = {name: value for name, value in params.items() if value is not None and name not in IGNORED}
     known = list(wire.SamplingParams.DESCRIPTOR.fields_by_name)
@@ -54,7 +73,7 @@ def _sampling(params: Mapping[str, Any], terms: Terms) -> wire.SamplingParams:
 
 class Request:
     def __init__(self, prompt: Sequence[int], params: Mapping[str, Any], terms: Terms, limit: int | None) -> None:
-        self.terms, self.result = terms, Generation()
+        self.terms, self.result, self.listener = terms, Generation(), _listener.get()
         self._prompt, self._sampling = list(prompt), _sampling(params, terms)
         bounds = [params.get("max_new_tokens"), None if limit is None else limit - len(prompt)]
         self._most = min((bound for bound in bounds if bound is not None), default=None)
@@ -100,3 +119,5 @@ class Request:
             if self._kept != len(self._replies.tokens):
                 raise UnusableReply("It did not say which version sampled its tokens.")
             self.result.finish_reason = FINISH_REASONS[reply.finish_reason]
+        if self.listener and reply.weight_versions:
+            self.listener(self.result)

@@ -1,9 +1,19 @@
 """The `[model]`, `[rollout]` and `[buffer]` sections."""
 
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from bridge.settings import Address, Anchored, Section, absolute, absolute_if_present, anchor_plugin
 from rollout.buffers import MEMORY, anchor_buffer
@@ -24,6 +34,22 @@ def is_template_text(value: str) -> bool:
 
 def _anchor_template(value: str, base: Path) -> str:
     return value if is_template_text(value) else absolute(value, base)
+
+
+def _as_command(value: Any) -> Any:
+    """A list of words is taken too, and kept as one line."""
+    command = shlex.join(map(str, value)) if isinstance(value, list) else value
+    if isinstance(command, str) and not shlex.split(command):
+        raise ValueError("It names no program")
+    return command
+
+
+def _anchor_command(value: str | list[str], base: Path) -> str | list[str]:
+    try:
+        words = shlex.split(_as_command(value))
+    except ValueError:  # Validation reports it.
+        return value
+    return [path if os.path.isfile(path := absolute(word, base)) else word for word in words]  # noqa: PTH113
 
 
 class ModelSettings(Section):
@@ -53,7 +79,7 @@ class RolloutSettings(Section):
     """The size of a group. Its samples are each other's baseline."""
 
     max_new_tokens: PositiveInt = 256
-    """The longest response."""
+    """The longest response, or for an agent the longest reply."""
 
     max_total_tokens: PositiveInt | None = None
     """The most tokens in a prompt and its response. By default, the servers' context."""
@@ -98,7 +124,7 @@ class RolloutSettings(Section):
     """How many episodes may be in flight at once, over all servers."""
 
     episode_timeout: PositiveFloat = 3600.0
-    """Seconds after which an episode fails. Waiting for a server's first token does not count."""
+    """Seconds until an episode fails, or an agent's is cut. Waiting for a server's first token does not count."""
 
     max_failed_share: float = Field(0.9, gt=0, le=1)
     """The run stops when this share of recent episodes has failed."""
@@ -114,6 +140,21 @@ class RolloutSettings(Section):
 
     custom_generate_function_path: Plugin = None
     """(args, sample, sampling_params) plays an episode, and gives a sample or a list of them."""
+
+    agent_function_path: Plugin = None
+    """(task, base_url, api_key) plays an episode through the gateway, and gives its reward."""
+
+    agent_command: Annotated[str | None, BeforeValidator(_as_command), Anchored(_anchor_command, (str, list))] = None
+    """A program that plays an episode through the gateway, with its arguments. No shell reads it."""
+
+    max_turns: PositiveInt = 64
+    """The most replies that an agent gets in one episode."""
+
+    max_episode_tokens: PositiveInt | None = None
+    """The most tokens sampled for an agent in one episode, over all its replies."""
+
+    truncated_reward: float = 0.0
+    """For an episode that reached a limit, if neither its agent nor a reward function scores it."""
 
     rollout_function_path: Plugin = None
     """(args, step, data_source, evaluation) gives a step's groups."""
@@ -152,12 +193,24 @@ class RolloutSettings(Section):
 
     @property
     def plays_own_episodes(self) -> bool:
-        return bool(self.custom_generate_function_path or self.rollout_function_path)
+        return bool(self.generate_path or self.rollout_function_path)
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent_function_path or self.agent_command)
+
+    @property
+    def generate_path(self) -> str | None:
+        """The function that plays a task which names none, unless that is the built-in one."""
+        return "rollout.gateway.agents.play" if self.has_agent else self.custom_generate_function_path
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.overlong_tokens > self.max_new_tokens:
             raise ValueError("overlong_tokens cannot exceed max_new_tokens")
+        players = ("agent_function_path", "agent_command", "custom_generate_function_path")
+        if len(named := [name for name in players if getattr(self, name)]) > 1:
+            raise ValueError(f"{' and '.join(named)} each play the episodes. Set only one")
         return self
 
 

@@ -51,6 +51,18 @@ def on_terms(**changes: Any) -> Iterator[Terms]:
         _current.reset(token)
 
 
+@contextmanager
+def own_clock() -> Iterator[None]:
+    """For an episode that times itself. Its requests also stay on one server, whether or not it has a group."""
+    outer, marker = current_terms(), object()
+    outer.queued.add(marker)
+    try:
+        with on_terms(group=marker if outer.group is None else outer.group):
+            yield
+    finally:
+        outer.queued.discard(marker)
+
+
 # Keep apart the seeds that follow from one seed for different reasons.
 TURN, CONTINUATION, REPEAT = 1, 2, 3
 

@@ -13,6 +13,7 @@ from rollout.failures import has_failed
 from rollout.feed import Feed
 from rollout.groups import play_group
 from rollout.rewards.graders import GRADERS
+from rollout.rewards.scoring import has_scorer
 from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs import Inputs
@@ -47,6 +48,8 @@ def check(config: RunConfig, response: str | None, accelerator: str | None = Non
     )
     if accelerator or devices:
         _show_memory(inputs, accelerator, devices)
+    if rollout.has_agent:
+        show(f"An agent has {rollout.max_turns} replies of {rollout.max_new_tokens} tokens, and writes its own prompts")
     samples = [each.sample(each.tasks[0]) for each in sets]
     if rollout.data_source_path:
         samples = [group[0] for group in Feed(args, inputs.mixture).take(1, 1)] + samples
@@ -93,6 +96,9 @@ def _right_reply(args: Args, sample: Sample) -> str:
 
 
 def _try_reward(args: Args, task: Sample, replies: list[str]) -> None:
+    if args.has_agent and not (task.generate_function_path or has_scorer(args, task)):
+        show(f"The agent gives the reward: {args.agent_function_path or args.agent_command}")
+        return
     played = task.generate_function_path or args.custom_generate_function_path or args.rollout_function_path
     group = []
     for index, reply in enumerate(replies):

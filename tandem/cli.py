@@ -27,6 +27,7 @@ NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }
 # transformers would tell a trainer-only host that it lacks torch. gRPC would log what Tandem reports itself.

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from bridge.errors import UserError, suggestion
 from bridge.settings import Anchored, Section, WeightSettings, absolute
 from rollout.data.settings import DataSettings, EvalSettings
+from rollout.gateway.settings import GatewaySettings
 from rollout.server.settings import ServerSettings
 from rollout.settings import BufferSettings, ModelSettings, RolloutSettings
 from trainer_jax.algorithms import AlgorithmSettings
@@ -32,6 +33,7 @@ class RunConfig(Section):
     data: DataSettings = Field(default_factory=DataSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     buffer: BufferSettings = Field(default_factory=BufferSettings)
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     trainer: TrainerSettings = Field(default_factory=TrainerSettings)
@@ -71,7 +73,7 @@ def _anchor(section: type[Section], values: Mapping[str, Any], base: Path) -> di
             anchored[name] = {k: _anchor(kind, v, base) if isinstance(v, Mapping) else v for k, v in table.items()}
     for name, field in section.model_fields.items():
         for marker in field.metadata:
-            if isinstance(marker, Anchored) and isinstance(values.get(name), str) and values[name]:
+            if isinstance(marker, Anchored) and isinstance(values.get(name), marker.takes) and values[name]:
                 anchored[name] = marker.resolve(values[name], base)
     return anchored
 

@@ -116,12 +116,18 @@ class Inputs:
             run_dir=config.run_dir,
             apply_chat_template=config.data.apply_chat_template is not False,
             chat_template_kwargs=config.model.chat_template_kwargs,
+            gateway=config.gateway,
+            insecure=config.insecure,
         )
         sets = [*sets, *config.eval.all_sets(config.data).values()]
         check_plugins(args, sets)
         if any(each.rm_type and (each.custom_rm_path or args.custom_rm_path) for each in sets):
             log.warning("A task set's rm_type only reaches metadata, because a custom_rm_path comes before it.")
         args.tokenizer = load_tokenizer(self.model.path, config.model)
+        if args.has_agent:
+            from rollout.gateway.agents import check_agent  # It imports transformers, which takes seconds.
+
+            check_agent(args)
         return args
 
     @cached_property

@@ -39,13 +39,20 @@ def check_reward(args: Args, rm_type: Any, path: str | None, where: str) -> None
         plugins.check_signature(path, plugins.load_function(path), "args", "samples" if args.group_rm else "sample")
 
 
-def scorers_of(args: Args, sample: Sample) -> list[Scorer]:
+def _named(args: Args, sample: Sample) -> list[tuple[str | None, Any, str | None]]:
     path, rm_type = sample.custom_rm_path or args.custom_rm_path, sample.metadata.get("rm_type") or args.rm_type
     named = [(None, rm_type, path), *((name, r.rm_type, r.custom_rm_path) for name, r in args.rewards.items())]
-    scorers = [_scorer(args, *each) for each in named if any(each[1:])]
-    if not scorers:
+    return [each for each in named if any(each[1:])]
+
+
+def has_scorer(args: Args, sample: Sample) -> bool:
+    return bool(_named(args, sample))
+
+
+def scorers_of(args: Args, sample: Sample) -> list[Scorer]:
+    if not (named := _named(args, sample)):
         raise UserError("A sample has no reward. Set rollout.rm_type or rollout.custom_rm_path.")
-    return scorers
+    return [_scorer(args, *each) for each in named]
 
 
 async def ask_about_group(args: Args, samples: Sequence[Sample]) -> list[dict[Scorer, Any]]:
@@ -71,6 +78,12 @@ def _number(reward: Any, name: str) -> float:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"The reward {name} gave {reward!r}. It must give a finite number, named numbers, or None.")
+
+
+def as_reward(given: Any, name: str) -> float | dict[str, float]:
+    if isinstance(given, Mapping) and given:
+        return {str(part): _number(value, name) for part, value in given.items()}
+    return _number(given, name)
 
 
 async def score(args: Args, sample: Sample, evaluation: bool, known: Mapping[Scorer, Any] | None = None) -> Sample:

@@ -114,7 +114,7 @@ def _reply(part: Any, first: int, starts: Starts) -> wire.GenerateResponse:
 
 class Engine:
     def __init__(self, llm: AsyncLLM) -> None:
-        self._llm = llm
+        self.llm = llm
         self._loads = 0
         self._adapter: LoRARequest | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="tandem-adapter-")
@@ -139,20 +139,24 @@ class Engine:
         await engine.rename(NO_VERSION)
         return engine
 
+    def run(self, prompt: Any, params: SamplingParams, name: str, **options: Any) -> AsyncGenerator[Any, None]:
+        """Every request goes through here. The salt keeps it away from the cache blocks of earlier weights."""
+        salted = {**prompt, "cache_salt": f"{self._loads}:{prompt.get('cache_salt') or ''}"}
+        return self.llm.generate(salted, params, name, **options | {"lora_request": self._adapter})
+
     async def generate(
         self, tokens: list[int], asked: wire.SamplingParams
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
         """Raises `UserError` for a request that cannot be answered."""
-        context = self._llm.model_config.max_model_len
+        context = self.llm.model_config.max_model_len
         if not 0 < len(tokens) < context:
             raise UserError(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
-        # The salt keeps a request away from the cache blocks of earlier weights.
-        prompt, name = tokens_input(tokens, cache_salt=str(self._loads)), uuid.uuid4().hex
+        name = uuid.uuid4().hex
         starts: Starts = []
         sent = 0
         try:
             params = sampling_params(asked, context - len(tokens))
-            async with aclosing(self._llm.generate(prompt, params, name, lora_request=self._adapter)) as outputs:
+            async with aclosing(self.run(tokens_input(tokens), params, name)) as outputs:
                 async for output in outputs:
                     [part] = output.outputs
                     if output.finished:
@@ -164,45 +168,42 @@ class Engine:
             raise UserError(str(error)) from error
 
     async def score(self, tokens: list[int], start: int) -> wire.ScoreResponse:
-        context = self._llm.model_config.max_model_len
+        context = self.llm.model_config.max_model_len
         if not 0 < start < len(tokens) < context:
             raise UserError(f"Cannot score from {start} of {len(tokens)} tokens. max_model_len allows {context - 1}.")
         params = SamplingParams(
             max_tokens=1, prompt_logprobs=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
         )
-        prompt = tokens_input(tokens, cache_salt=str(self._loads))
         try:
-            [output] = [
-                out async for out in self._llm.generate(prompt, params, uuid.uuid4().hex, lora_request=self._adapter)
-            ]
+            [output] = [output async for output in self.run(tokens_input(tokens), params, uuid.uuid4().hex)]
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
         return wire.ScoreResponse(
             log_probs=[output.prompt_logprobs[at][tokens[at]].logprob for at in range(start, len(tokens))],
-            text=self._llm.get_tokenizer().decode(tokens[start:], skip_special_tokens=True),
+            text=self.llm.get_tokenizer().decode(tokens[start:], skip_special_tokens=True),
         )
 
     def _version_starts(self, name: str) -> Starts:
         """vLLM reports versions only with a request's last output. This is the growing list that it takes them from."""
-        processor = self._llm.output_processor
+        processor = self.llm.output_processor
         [internal] = processor.external_req_ids[name]
         return processor.request_states[internal].weight_version_starts
 
     async def rename(self, version: Version) -> None:
         """Give the weights already loaded a new version."""
-        await self._llm.update_weight_version(_tag(version))
+        await self.llm.update_weight_version(_tag(version))
 
     async def load(self, file: str, names: list[str], version: Version, keep_cache: bool) -> None:
         """Swap in every tensor from a safetensors file. vLLM cannot roll back, so a failure leaves it paused for good.
 
         Running requests keep their tokens. Without `keep_cache` they compute their cache again under the new weights.
         """
-        await self._llm.pause_generation(mode="keep", clear_cache=not keep_cache)
-        await self._llm.start_weight_update()
-        await self._llm.update_weights(WeightTransferUpdateRequest({"path": file, "names": names}))
-        await self._llm.finish_weight_update(_tag(version))
+        await self.llm.pause_generation(mode="keep", clear_cache=not keep_cache)
+        await self.llm.start_weight_update()
+        await self.llm.update_weights(WeightTransferUpdateRequest({"path": file, "names": names}))
+        await self.llm.finish_weight_update(_tag(version))
         self._loads += 1
-        await self._llm.resume_generation()
+        await self.llm.resume_generation()
 
     def stage_adapter(self, weights: Mapping[str, np.ndarray], adapter: Adapter) -> None:
         """vLLM reads the folder only when it is told to."""
@@ -212,18 +213,18 @@ class Engine:
 
     async def load_adapter(self, version: Version, keep_cache: bool) -> None:
         """It stays beside the base. Merged into bfloat16, small updates would be rounded away."""
-        await self._llm.pause_generation(mode="keep", clear_cache=not keep_cache)
-        await self._llm.add_lora(LoRARequest("policy", 1, self._scratch.name, load_inplace=True))
+        await self.llm.pause_generation(mode="keep", clear_cache=not keep_cache)
+        await self.llm.add_lora(LoRARequest("policy", 1, self._scratch.name, load_inplace=True))
         await self.rename(version)
         self._adapter, self._loads = LoRARequest("policy", 1, self._scratch.name), self._loads + 1
-        await self._llm.resume_generation()
+        await self.llm.resume_generation()
 
     async def watch(self) -> None:
         """Raises once the engine's process has died."""
         while True:
-            await self._llm.check_health()
+            await self.llm.check_health()
             await asyncio.sleep(1)
 
     def close(self) -> None:
-        self._llm.shutdown()
+        self.llm.shutdown()
         self._scratch.cleanup()

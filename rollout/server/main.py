@@ -7,14 +7,16 @@ import signal
 import time
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
+from socket import socket
 
 import grpc
 
 from bridge import network
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
-from bridge.security import token_metadata
+from bridge.security import token_metadata, uses_tls
 from bridge.sync.source import Source, is_address
+from rollout import web
 from rollout.server.follower import Follower
 from rollout.server.gate import Gate
 from rollout.server.gpus import present_gpus, select_gpus, visible_gpus
@@ -44,6 +46,7 @@ def serve(model: str, settings: ServeSettings) -> None:
     trainer = _choose_trainer(settings)
     # The engine takes a while to start, and a taken port should be reported before that.
     network.Server(settings.listen, {}, settings.insecure).close()
+    http = web.listen(settings.http, settings.insecure) if settings.http else None
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     # A process forked after gRPC has started can hang.
@@ -54,7 +57,7 @@ def serve(model: str, settings: ServeSettings) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(select_gpus(settings.devices))
     with asyncio.Runner() as runner:
         # Not `runner.run`, which would hold back Ctrl-C until the engine has started.
-        runner.get_loop().run_until_complete(_serve(ModelFolder(model), settings, trainer))
+        runner.get_loop().run_until_complete(_serve(model, settings, trainer, http))
 
 
 def _choose_trainer(settings: ServeSettings) -> str | None:
@@ -69,7 +72,8 @@ def _choose_trainer(settings: ServeSettings) -> str | None:
     return trainer
 
 
-async def _serve(model: ModelFolder, settings: ServeSettings, trainer: str | None) -> None:
+async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: tuple[socket, str] | None) -> None:
+    model = ModelFolder(name)
     log.info("Starting vLLM on %s.", model.path)
     began = time.monotonic()
     from rollout.server.engine import Engine
@@ -91,6 +95,11 @@ async def _serve(model: ModelFolder, settings: ServeSettings, trainer: str | Non
         tasks = [asyncio.create_task(stop.wait()), asyncio.create_task(engine.watch())]
         if follower:
             tasks.append(asyncio.create_task(follower.run()))
+        if http:
+            from rollout.server.openai_routes import build_app
+
+            tasks.append(web.serve(await build_app(engine, gate, name, settings), http[0], uses_tls()))
+            log.info("OpenAI's routes are at %s://%s/v1.", "https" if uses_tls() else "http", http[1])
         if trainer:
             tasks.append(asyncio.create_task(_register(trainer, settings.advertise or address, bool(settings.trainer))))
         for task in tasks:

@@ -65,6 +65,15 @@ class ServeSettings(EngineSettings):
     listen: Address = "127.0.0.1:0"
     """Where to answer. Port 0 picks a free one."""
 
+    http: Address | None = None
+    """Where to serve vLLM's OpenAI-compatible routes too."""
+
+    served_model_name: str | None = Field(None, min_length=1)
+    """The model's name on those routes. By default MODEL, as it was given."""
+
+    tool_call_parser: str | None = None
+    """One of vLLM's, such as hermes, which lets those routes take tools."""
+
     trainer: Address | None = None
     """The trainer to register with. By default --weights, when that is a trainer."""
 

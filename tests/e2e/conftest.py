@@ -28,7 +28,7 @@ FIRST_PROMPT = [n % 64 for n in range(256)]
 # By name: the model, what it follows, and further flags. vLLM runs Qwen3 natively, and the others through transformers.
 SERVERS = {
     "llama": ("llama", free_address, []),
-    "qwen3": ("qwen3", free_address, []),
+    "qwen3": ("qwen3", free_address, ["--served-model-name", "policy", "--tool-call-parser", "hermes"]),
     "folder": ("qwen2-yarn", lambda: "sync", []),
     "adapting": ("llama", free_address, ["--max-lora-rank", "4"]),
     "draining": ("qwen2", free_address, ["--drain", "--tensor-parallel-size", "2"]),
@@ -58,6 +58,10 @@ class Served:
     address: str
     channel: grpc.Channel
     first_reply: wire.GenerateResponse = None  # To FIRST_PROMPT, before any test has published to it.
+
+    @property
+    def url(self):
+        return re.search(r"routes are at (\S+)\.", self.command.output)[1]
 
     def start(self, prompt, minimum=None, exact=None, **sampling):
         request = wire.GenerateRequest(
@@ -118,7 +122,15 @@ def servers(tiny, certificates, tmp_path_factory):
         folder, source = tmp_path_factory.mktemp(variant), source()
         for paths in ((tiny(variant), "checkpoint"), ("checkpoint", "export", "--max-shard-size", "200KB")):
             stack.enter_context(Command(folder / "convert.log", "convert-checkpoint", *paths)).finish()
-        flags = [*flags, "--weights", source, "--engine-args", '{"kv_cache_memory_bytes": 67108864}']
+        flags = [
+            *flags,
+            "--weights",
+            source,
+            "--http",
+            "127.0.0.1:0",
+            "--engine-args",
+            '{"kv_cache_memory_bytes": 67108864}',
+        ]
         command = stack.enter_context(Command(folder / "serve.log", "serve", "export", *flags))
         command.wait_for("Listening on")
         address = re.search(r"Listening on (\S+)\.", command.output)[1]

@@ -1,0 +1,127 @@
+"""The generate function of a run with an agent: give it an address, let it play, and collect samples and reward."""
+
+import asyncio
+import copy
+import shlex
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from bridge.errors import UserError
+from bridge.network import check_exposure
+from rollout import background, plugins
+from rollout.args import Args
+from rollout.episode import in_time
+from rollout.failures import failed
+from rollout.gateway.conversation import Conversation, Wording
+from rollout.gateway.program import run_program, search_path
+from rollout.gateway.routes import Gateway
+from rollout.rewards.scoring import as_reward, has_scorer, score
+from rollout.sample import Sample
+from rollout.terms import own_clock
+
+# When its time is up, an agent has this share of it again to score what it has done.
+GRACE_SHARE, LEAST_GRACE_SECONDS = 0.1, 2.0
+
+_gateways: dict[str, Gateway] = {}
+
+
+class AgentTask(dict[str, Any]):
+    """What a program reads as JSON. A function may also write `task.prompt`, as with a `TaskReader`'s tasks."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"A task has {', '.join(self)}, but no {name}.") from None
+
+
+def check_agent(args: Args) -> None:
+    check_exposure(args.gateway.listen, args.insecure)
+    if path := args.agent_function_path:
+        plugins.check_signature(path, plugins.load_function(path), "task", "base_url", "api_key")
+    elif not shutil.which(program := shlex.split(args.agent_command or "")[0], path=search_path()):
+        raise UserError(f"rollout.agent_command: {program} is not a program. A script needs its interpreter before it.")
+    _wording(args)
+
+
+def _wording(args: Args) -> Wording:
+    args._wording = args._wording or Wording(args)
+    return args._wording
+
+
+async def play(args: Args, sample: Sample, sampling_params: Mapping[str, Any], evaluation: bool) -> list[Sample]:
+    with own_clock():
+        return await asyncio.wrap_future(background.submit(_play(args, sample, sampling_params, evaluation)))
+
+
+async def _play(args: Args, given: Sample, params: Mapping[str, Any], evaluation: bool) -> list[Sample]:
+    if (name := args.gateway.model_dump_json()) not in _gateways:
+        _gateways[name] = Gateway(args.gateway, args.insecure)
+    conversation = Conversation(args, _wording(args), params)
+    known = {name: getattr(given, name) for name in ("prompt", "label", "metadata", "task_set", "row", "index")}
+    task = AgentTask(copy.deepcopy(known), evaluation=evaluation)
+    reward, crash = None, None
+    with _gateways[name].opened(conversation) as url:
+        try:
+            returned = await _within_time(args, conversation, _agent(args, task, url, conversation.key))
+            reward = None if returned is None else as_reward(returned, "of the agent")
+        except Exception as error:
+            crash = error
+        finally:
+            await conversation.end()
+    if isinstance(conversation.fault, UserError):
+        raise conversation.fault
+
+    samples = conversation.history.samples or [Sample(tokens=given.tokens)]
+    for sample in samples:
+        sample.status = conversation.status
+        sample.metadata = given.metadata | {"episode": {"turns": conversation.turns, "limit": conversation.limit}}
+    # An agent that dies of a limit has not crashed.
+    if cause := conversation.fault or (None if conversation.limit else crash):
+        return [failed(sample, cause) for sample in samples]
+    if not (conversation.turns or conversation.limit):
+        return [failed(samples[0], "The agent made no request to the gateway. Does it use the base URL it was given?")]
+    if reward is None and args.group_rm and has_scorer(args, given):
+        return samples
+    verdict = await in_time(args, _verdict(args, given, conversation, reward, evaluation))
+    if verdict.reward is None:
+        return [failed(sample, "Neither the agent nor a reward function gave a reward.") for sample in samples]
+    return [replace(sample, reward=verdict.reward, scores=verdict.scores) for sample in samples]
+
+
+async def _agent(args: Args, task: AgentTask, url: str, key: str) -> Any:
+    if args.agent_command:
+        return await run_program(args.agent_command, task, url, key)
+    # On the gateway's own loop, one blocking call in an agent would wait for its answer for ever.
+    call = plugins.call(plugins.load_function(str(args.agent_function_path)), task, f"{url}/v1", key)
+    return await asyncio.wrap_future(background.submit(call, "agents"))
+
+
+async def _within_time(args: Args, conversation: Conversation, agent: Any) -> Any:
+    running = asyncio.ensure_future(agent)
+    try:
+        with suppress(TimeoutError):
+            await in_time(args, asyncio.wait([running]))
+        if not running.done():
+            await conversation.end("episode_timeout")
+            await asyncio.wait([running], timeout=max(GRACE_SHARE * args.episode_timeout, LEAST_GRACE_SECONDS))
+        if running.cancelled():
+            raise RuntimeError("The agent raised CancelledError.")
+        return running.result() if running.done() else None
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+async def _verdict(args: Args, given: Sample, conversation: Conversation, reward: Any, evaluation: bool) -> Sample:
+    """The agent's own reward stands. Without one, the run's rewards see its last reply."""
+    if reward is not None:
+        return Sample(reward=reward)
+    if not has_scorer(args, given):
+        return Sample(reward=args.truncated_reward if conversation.limit else None)
+    last = conversation.last or Sample(tokens=given.tokens)
+    reply = replace(given, tokens=last.tokens, response_length=last.response_length, response=last.response)
+    return await score(args, replace(reply, status=conversation.status), evaluation)

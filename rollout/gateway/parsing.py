@@ -1,0 +1,174 @@
+"""Reads sampled tokens as reasoning, text and tool calls, with transformers' response parser."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers.utils.chat_parsing import ResponseParser
+
+from bridge.errors import UserError, suggestion
+from rollout.gateway.chat import Chat, Json, Part, as_message
+from rollout.gateway.template import PROBE, PROBE_TOOL, Template
+
+log = logging.getLogger(__name__)
+
+CALLS = "tool_calls"
+KINDS: dict[str, Literal["text", "reasoning"]] = {
+    "content": "text",
+    "reasoning_content": "reasoning",
+    "thinking": "reasoning",
+}
+# The parser needs only the end of a prompt, where a template may have opened the reasoning.
+PROMPT_TAIL = 1000
+
+
+def _format(opening: str, closing: str, content: str, function: Any, **content_args: Any) -> Json:
+    """A response template: reasoning in <think> at the very start, and calls as the arguments describe them."""
+    calls = {"open_pattern": rf"\s*{opening}", "close_pattern": rf"{closing}\s*", "repeats": True, "content": content}
+    return {
+        "start_anchor_pattern": r"\A.*?(?=<think>\s*\Z|\Z)",
+        "fields": {
+            "reasoning_content": {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"},
+            CALLS: calls | {"content_args": content_args, "transform": {"function": function}},
+            "content": {},
+        },
+    }
+
+
+NAMED = {"name": "{name}", "arguments": "{content}"}
+FORMATS = {
+    "hermes": _format("<tool_call>", "</tool_call>", "json", "{content}"),
+    "qwen3_coder": _format(
+        r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+        r"</function>\s*</tool_call>",
+        "xml-inline",
+        NAMED,
+        tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+    ),
+    "glm45": _format(
+        r"<tool_call>(?P<name>[^<\s]+)\s*(?=<)",
+        "</tool_call>",
+        "xml-inline",
+        NAMED,
+        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+    ),
+    "llama3_json": _format(
+        r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"parameters":', r"\}\s*\Z", "json", NAMED
+    ),
+}
+
+
+def _parts(events: Iterable[Json]) -> Iterator[Part]:
+    """Raises `ValueError`, `LookupError` or `TypeError` for a call that no client could make."""
+    for event in events:
+        if event["type"] == "region_chunk" and event["field"] in KINDS:
+            yield Part(KINDS[event["field"]], event["text"])
+        elif event["type"] == "region_close" and event["field"] == CALLS:
+            for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
+                name, arguments = call["function"]["name"], call["function"].get("arguments", {})
+                if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+                    raise ValueError("It is no call.")
+                text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                (name + text).encode()  # JSON can spell half a surrogate pair, which no request may hold.
+                yield Part("call", text, name)
+
+
+def _with_calls(format: Json, field: Json | None) -> Json:
+    fields = {name: each for name, each in format["fields"].items() if name != CALLS}
+    return format | {"fields": fields | ({CALLS: field} if field else {})}
+
+
+def read_whole(format: Json, text: str, prompt: str, tools: Sequence[Json]) -> list[Part]:
+    """If any call is broken, all of them stay text: the agent can then tell the model so, or score it as wrong."""
+
+    def read(format: Json) -> list[Part]:
+        parser = ResponseParser(format, prefix=prompt[-PROMPT_TAIL:], tools=list(tools))
+        return list(_parts([*parser.feed(text), *parser.finalize()[1]]))
+
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if tools:
+            return read(format)
+    return read(_with_calls(format, None))
+
+
+def choose_format(name: str, tokenizer: Any, template: Template) -> Json:
+    if name.endswith(".json"):
+        try:
+            ResponseParser(own := json.loads(Path(name).read_text(encoding="utf-8-sig")), prefix="")
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"gateway.tool_parser: {name} is not a response template: {error}") from None
+        return own
+    if name in FORMATS:
+        return FORMATS[name]
+    if name != "auto":
+        known = ["auto", *FORMATS]
+        raise UserError(f"gateway.tool_parser must be {', '.join(known)} or a .json file.{suggestion(name, known)}")
+    if own := getattr(tokenizer, "response_template", None):
+        return own
+    written = tokenizer.decode(tokenizer.encode(template.written_call()), skip_special_tokens=True)
+    for format in FORMATS.values():
+        if as_message(read_whole(format, written, "", [PROBE_TOOL])).calls == (PROBE,):
+            return format
+    if PROBE.name in written:
+        log.warning("No tool parser reads this chat template's calls, so they will stay text. Set gateway.tool_parser.")
+    return FORMATS["hermes"]
+
+
+def hidden_tokens(tokenizer: Any, format: Json) -> frozenset[int]:
+    """Special tokens are no part of a reply's text, unless the format looks for them."""
+    sought = json.dumps(format["fields"], ensure_ascii=False).replace("\\", "")
+    added = tokenizer.added_tokens_decoder
+    return frozenset(token for token in added if added[token].special and added[token].content not in sought)
+
+
+class Reader:
+    """Gives out text as soon as it is certain. From the first call on, it waits for the end."""
+
+    def __init__(self, tokenizer: Any, format: Json, hidden: frozenset[int], chat: Chat, prompt: str) -> None:
+        self._tokenizer, self._format, self._hidden, self._prompt = tokenizer, format, hidden, prompt[-PROMPT_TAIL:]
+        self._tools, self._stops = chat.tools if chat.may_call else [], chat.stop
+        opening = {key: value for key, value in format["fields"].get(CALLS, {}).items() if key.startswith("open")}
+        endless: Json | None = opening | {"transform": {}} if opening and self._tools else None
+        self._parser = ResponseParser(_with_calls(format, endless), prefix=self._prompt)
+        self._decoded: list[int] = []
+        self._pending: list[int] = []
+        self._text, self._parsed, self._given = "", 0, 0
+        self.stop_text: str | None = None
+
+    def _decode(self, tokens: Sequence[int], last: bool) -> None:
+        """A token's text depends on the one before it, and a character may take several."""
+        self._pending += (token for token in tokens if token not in self._hidden)
+        before, text = (self._tokenizer.decode(each) for each in (self._decoded, self._decoded + self._pending))
+        if len(text) > len(before) and (last or not text.endswith("\ufffd")):
+            self._text, self._decoded, self._pending = self._text + text[len(before) :], self._pending, []
+
+    def _certain(self, last: bool) -> int:
+        """How much of the text comes before any stop text, or anything that may yet become one."""
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := self._text.find(stop, self._parsed)) >= 0]
+        if found:
+            _, at, self.stop_text = min(found)
+            return at
+        return len(self._text) - (0 if last else max(map(len, self._stops), default=1) - 1)
+
+    def feed(self, tokens: Sequence[int]) -> list[Part]:
+        self._decode(tokens, last=False)
+        start, self._parsed = self._parsed, max(self._parsed, self._certain(last=False))
+        parts = list(_parts(self._parser.feed(self._text[start : self._parsed])))
+        self._given += sum(len(part.text) for part in parts)
+        return parts
+
+    def finish(self, tokens: Sequence[int], cut: bool) -> list[Part]:
+        """The parts that `feed` has not given. A reply that was `cut` may end within a call, and so makes none."""
+        self._decode(tokens, last=True)
+        tools, rest = [] if cut else self._tools, []
+        for part in read_whole(self._format, self._text[: self._certain(last=True)], self._prompt, tools):
+            part.text, self._given = part.text[self._given :], max(0, self._given - len(part.text))
+            rest += [part] if part.text else []
+        return rest
+
+    def uncut(self) -> list[Part]:
+        """All that was sampled, a stop text included."""
+        return read_whole(self._format, self._text, self._prompt, self._tools)

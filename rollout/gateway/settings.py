@@ -1,0 +1,23 @@
+"""The `[gateway]` section."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from bridge.settings import Address, Anchored, Section, absolute
+
+
+def _anchor_parser(value: str, base: Path) -> str:
+    return absolute(value, base) if value.endswith(".json") else value
+
+
+class GatewaySettings(Section):
+    listen: Address = "127.0.0.1:0"
+    """Where agents are answered. Port 0 picks a free one."""
+
+    advertise: str | None = Field(None, pattern=r"^([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?$")
+    """HOST or HOST:PORT at which agents reach the gateway, as from a container. By default, where it listens."""
+
+    tool_parser: Annotated[str, Anchored(_anchor_parser)] = "auto"
+    """How the model writes tool calls: auto, hermes, llama3_json, qwen3_coder, glm45, or a response template's file."""

@@ -1,0 +1,86 @@
+"""vLLM's own OpenAI-compatible routes, on the engine that follows the weights."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import FastAPI, Response
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.openai.chat_completion.api_router import router as chat_router
+from vllm.entrypoints.openai.completion.api_router import router as completion_router
+from vllm.entrypoints.openai.models.api_router import router as models_router
+from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from bridge import security
+from bridge.errors import UserError
+from rollout import web
+from rollout.server.engine import Engine
+from rollout.server.gate import Gate
+from rollout.server.settings import ServeSettings
+
+# vLLM has many more, some of which change the engine.
+PATHS = ("/v1/models", "/v1/chat/completions", "/v1/completions")
+
+
+class _GatedEngine:
+    """The engine as vLLM's routes see it. Their requests keep the same order with the swaps as the trainer's."""
+
+    def __init__(self, engine: Engine, gate: Gate) -> None:
+        self._engine, self._gate = engine, gate
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine.llm, name)
+
+    async def generate(self, *arguments: Any, **options: Any) -> AsyncIterator[Any]:
+        async with self._gate.request(None, False, 0), aclosing(self._engine.run(*arguments, **options)) as outputs:
+            async for output in outputs:
+                yield output
+
+
+def _naming_versions(create: Callable[..., Any]) -> Callable[..., Any]:
+    def create_named(request: Any, raw_request: Any) -> Any:
+        if "return_weight_versions" not in request.model_fields_set:
+            request.return_weight_versions = True
+        return create(request, raw_request)
+
+    return create_named
+
+
+def _guarded(app: ASGIApp) -> ASGIApp:
+    token = security.token()
+    problem = f"The API key must be the server's {security.TOKEN}."
+    error = {"message": problem, "type": "invalid_request_error", "param": None, "code": "invalid_api_key"}
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        admitted = not token or scope["path"] == "/health" or web.presents(Headers(scope=scope), token)
+        await (app if admitted else JSONResponse({"error": error}, 401))(scope, receive, send)
+
+    return guarded
+
+
+async def build_app(engine: Engine, gate: Gate, name: str, settings: ServeSettings) -> ASGIApp:
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    args.model, args.disable_log_stats = name, True
+    args.served_model_name = [settings.served_model_name or name]
+    args.tool_call_parser, args.enable_auto_tool_choice = settings.tool_call_parser, bool(settings.tool_call_parser)
+    args.structured_outputs_config = engine.llm.vllm_config.structured_outputs_config
+    app = FastAPI(openapi_url=None)
+    app.state.args = args
+    for router in (models_router, chat_router, completion_router):
+        app.include_router(router)
+    app.router.routes[:] = [route for route in app.router.routes if getattr(route, "path", None) in PATHS]
+    app.get("/health")(lambda: Response())
+    init_exception_handler(app)
+    try:
+        await init_app_state(_GatedEngine(engine, gate), app.state, args, ("generate",))
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"vLLM could not set up its HTTP routes: {error}") from error
+    chat, completion = app.state.openai_serving_chat, app.state.openai_serving_completion
+    chat.create_chat_completion = _naming_versions(chat.create_chat_completion)
+    completion.create_completion = _naming_versions(completion.create_completion)
+    return _guarded(app)

@@ -1,0 +1,264 @@
+"""Episodes of agents: limits, failures, rewards and programs."""
+
+import asyncio
+import json
+import ssl
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from bridge.errors import UserError
+from rollout import Sample, generate_and_rm
+from rollout.gateway.agents import check_agent
+from tests.certificates import tls_environment
+from tests.processes import free_address
+from tests.scripted import ScriptedServer, agent_args, hermes, play, played
+
+EXAMPLES = Path(__file__).parents[3] / "examples" / "agents"
+TOOLS = [{"type": "function", "function": {"name": "look"}}]
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer(lambda prompt: hermes("look")) as server:
+        yield server
+
+
+def step(url, key, messages, result="Seen."):
+    """Says whether the model called a tool."""
+    with openai.OpenAI(base_url=url, api_key=key) as client:
+        message = client.chat.completions.create(model="m", messages=messages, tools=TOOLS).choices[0].message
+    messages += [
+        message,
+        *({"role": "tool", "tool_call_id": c.id, "content": result} for c in message.tool_calls or ()),
+    ]
+    return bool(message.tool_calls)
+
+
+def usual_loop(task, url, key):
+    messages = [{"role": "user", "content": task.prompt}]
+    while step(url, key, messages):
+        pass
+    return 0.5
+
+
+def endless_loop(task, url, key):
+    while True:
+        step(url, key, [{"role": "user", "content": task.prompt}])
+
+
+def outcomes(samples):
+    return {(sample.status, sample.reward, sample.metadata["episode"]["limit"]) for sample in samples}
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 3}, {"max_episode_tokens": 100}, {"max_new_tokens": 5}])
+def test_an_agent_that_reaches_a_limit_still_scores_itself(server, limit):
+    samples = played(server, usual_loop, **limit)
+    assert outcomes(samples) == {("truncated", 0.5, *limit)}
+    server.assert_each_token_is_trained_once_in_its_context(samples)
+    assert [*limit.values()] == [len(server.requests if "max_turns" in limit else server.sampled)]
+
+
+def test_using_every_turn_is_no_truncation(server):
+    server.script = [hermes("look"), "Done."]
+    assert outcomes(played(server, usual_loop, max_turns=2)) == {("completed", 0.5, None)}
+
+
+def test_requests_side_by_side_share_the_episodes_tokens(server):
+    async def agent(task, url, key):
+        ask = [asyncio.to_thread(step, url, key, [{"role": "user", "content": str(n)}]) for n in range(4)]
+        return sum(await asyncio.gather(*ask))
+
+    assert outcomes(played(server, agent, max_episode_tokens=200)) == {("completed", 4, None)}
+
+
+def test_an_agent_that_dies_of_a_limit_is_scored(server, plugin):
+    assert outcomes(played(server, endless_loop, max_turns=2)) == {("truncated", 0, "max_turns")}
+    assert outcomes(played(server, endless_loop, max_turns=2, truncated_reward=-1)) == {("truncated", -1, "max_turns")}
+    server.script, reward = (
+        ["A", "Last"],
+        plugin("def reward(args, sample): return len(sample.response) + sample.label"),
+    )
+    assert outcomes(played(server, endless_loop, max_turns=2, custom_rm_path=reward)) == {
+        ("truncated", 46, "max_turns")
+    }
+
+
+def test_when_time_is_up_the_reply_under_way_is_cut_and_kept(server):
+    server.hold = threading.Event()
+    [sample] = played(server, usual_loop, episode_timeout=2)
+    assert (outcomes([sample]), sample.response_length) == ({("truncated", 0.5, "episode_timeout")}, 12)
+
+
+def test_an_agent_that_hangs_is_stopped_and_scored(server):
+    stopped = threading.Event()
+
+    async def agent(task, url, key):
+        step(url, key, [{"role": "user", "content": "Hi"}])  # Blocks its loop, as agents do.
+        try:
+            await asyncio.sleep(3600)
+        finally:
+            stopped.set()
+
+    assert outcomes(played(server, agent, episode_timeout=1)) == {("truncated", 0, "episode_timeout")}
+    assert stopped.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("ending", "named"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (sys.exit, "SystemExit"),
+        (lambda: None, "gave a reward"),
+        (lambda: "good", "'good'"),
+        (lambda: float("nan"), "nan"),
+    ],
+)
+def test_a_crash_is_unscored(server, ending, named):
+    def agent(task, url, key):
+        step(url, key, [{"role": "user", "content": "Hi"}])
+        return ending()
+
+    [sample] = play(server, agent)
+    assert (sample.status, sample.reward, named in sample.error) == ("failed", None, True)
+
+
+def test_an_agent_that_talks_to_another_model_is_told_so(server):
+    [sample] = play(server, lambda task, url, key: 1)
+    assert (sample.reward, "made no request" in sample.error) == (None, True)
+
+
+def test_broken_json_and_a_huge_tool_reply_affect_their_own_episodes_alone(server):
+    def agent(task, url, key):
+        messages = [{"role": "user", "content": task.prompt}]
+        step(url, key, messages, "word " * 10**6 if task.prompt == "huge" else "Seen.")
+        json.loads(messages[1].tool_calls[0].function.arguments)
+        step(url, key, messages)
+        return {"format": 1, "answer": 2}
+
+    async def together():
+        tasks = (Sample(index=index, prompt=name) for index, name in enumerate(["broken", "huge", "sound"]))
+        return await asyncio.gather(*(generate_and_rm(args, task, {}) for task in tasks))
+
+    server.script = lambda prompt: '<tool_call>{"name": </tool_call>' if "broken" in prompt else hermes("look")
+    args = agent_args(server, agent)
+    assert [(sample.status, sample.total_reward) for [sample] in asyncio.run(together())] == [
+        ("failed", None),
+        ("truncated", 0),
+        ("completed", 3),
+    ]
+
+
+def test_each_episode_has_its_own_address_key_and_server(server):
+    seen, barrier = [], threading.Barrier(4)
+
+    def agent(task, url, key):
+        seen.append((url, key))
+        barrier.wait(60)
+        other = next(pair[1] for pair in seen if pair[1] != key)
+        assert httpx2.get(f"{url}/models", headers={"x-api-key": other}).status_code == 401
+        messages = [{"role": "user", "content": task.prompt}]
+        return sum(step(url, key, messages) for _ in range(4))
+
+    async def together():
+        return await asyncio.gather(*(generate_and_rm(args, Sample(prompt=f"Task {n}."), {}) for n in range(4)))
+
+    with ScriptedServer(server.script) as second:
+        args = agent_args(server, agent, servers=[server.address, second.address])
+        assert [sample.reward for [sample] in asyncio.run(together())] == [4] * 4
+    assert {sum(f"Task {n}." in prompt for prompt in server.prompts) for n in range(4)} <= {0, 4}
+    assert len({url for url, _ in seen}) == 4
+    assert httpx2.get(f"{seen[0][0]}/models", headers={"x-api-key": seen[0][1]}).status_code == 401
+
+
+def test_a_wider_gateway_needs_the_token_speaks_tls_and_is_advertised(server, tmp_path, monkeypatch):
+    gateway = {"listen": f"0.0.0.0:{(port := free_address().partition(':')[2])}", "advertise": "localhost"}
+
+    def agent(task, url, key):
+        assert url.startswith(f"https://localhost:{port}/")
+        with httpx2.Client(verify=ssl.create_default_context(cafile=tmp_path / "ca.pem")) as client:
+            for path in ("models", "chat/completions", "responses", "messages", "messages/count_tokens"):
+                statuses = [
+                    client.post(f"{url}/{path}", headers={"x-api-key": k}).status_code for k in ("no", key, "secret")
+                ]
+                assert [status == 401 for status in statuses] == [True, False, False]
+            assert client.get(f"https://localhost:{port}/health").status_code == 200
+            return client.post(f"{url}/responses", json={"input": "Hi"}, headers={"x-api-key": key}).status_code
+
+    with pytest.raises(UserError, match="TANDEM_TOKEN"):
+        check_agent(agent_args(server, agent, gateway=gateway))
+    for name, value in (tls_environment(tmp_path, ["localhost", "127.0.0.1"]) | {"TANDEM_TOKEN": "secret"}).items():
+        monkeypatch.setenv(name, value)
+    with ScriptedServer(["Fine."]) as guarded:
+        assert played(guarded, agent, gateway=gateway)[0].reward == 200
+
+
+PROGRAM = """
+import json, os, subprocess, sys, time, urllib.request
+task, result = json.load(sys.stdin), os.environ["TANDEM_RESULT"]
+body = json.dumps({"messages": [{"role": "user", "content": task["prompt"]}]}).encode()
+for api, path in (("OPENAI", "/chat/completions"), ("ANTHROPIC", "/v1/messages")):
+    key = {"x-api-key": os.environ[f"{api}_API_KEY"]}
+    urllib.request.urlopen(urllib.request.Request(os.environ[f"{api}_BASE_URL"] + path, body, key)).read()
+"""
+
+
+def run_program(server, tmp_path, ending, **settings):
+    (file := tmp_path / "my agent.py").write_text(PROGRAM + ending)
+    return play(server, agent_command=f"python '{file}' '$HOME; x'", **settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_program_gets_its_task_and_keys_but_not_the_token(server, tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("TANDEM_TOKEN", "secret")
+    ending = f"""
+assert "TANDEM_TOKEN" not in os.environ and sys.argv[1:] == ["$HOME; x"]
+open(result, "w", encoding="{encoding}").write(json.dumps({{"reward": task["label"], "note": "more"}}))
+"""
+    assert outcomes(run_program(server, tmp_path, ending)) == {("completed", 42, None)}
+    assert ["What is 6 times 7?" in prompt for prompt in server.prompts] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("ending", "named"),
+    [
+        ("raise KeyError('oops')", "status 1. Its output ends"),
+        ("print('bye')", "TANDEM_RESULT"),
+        ("open(result, 'w').write('0.5')", "TANDEM_RESULT"),
+    ],
+)
+def test_a_program_that_fails_is_unscored_and_says_why(server, tmp_path, ending, named):
+    assert {(sample.reward, named in sample.error) for sample in run_program(server, tmp_path, ending)} == {
+        (None, True)
+    }
+
+
+def test_a_program_out_of_time_ends_with_all_it_started(server, tmp_path):
+    ending = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['sleep', '600']).pid)); time.sleep(600)"
+    assert outcomes(run_program(server, tmp_path, ending, episode_timeout=2)) == {("truncated", 0, "episode_timeout")}
+    child, deadline = int((tmp_path / "pid").read_text()), time.monotonic() + 60
+    while any(each.pid == child and each.info["status"] != "zombie" for each in psutil.process_iter(["status"])):
+        assert time.monotonic() < deadline
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"agent_function_path": f"{EXAMPLES}/openai_agent.py:agent"},
+        {"agent_command": ["python", f"{EXAMPLES}/anthropic_agent.py"]},
+    ],
+)
+@pytest.mark.parametrize(("answer", "reward"), [("It is 42.", 1), ("It is 43.", 0)])
+def test_the_examples_play_and_score(server, setting, answer, reward):
+    server.script = [hermes("calculate", expression="6 * 7"), answer]
+    assert [(sample.reward, sample.error) for sample in play(server, **setting)] == [(reward, None)]
+    assert server.prompts[1].endswith("<tool_response>\n42\n</tool_response><|im_end|>\n<|im_start|>assistant\n")
+    assert not any(
+        "import rollout" in (text := file.read_text()) or "from rollout" in text for file in EXAMPLES.glob("*.py")
+    )
