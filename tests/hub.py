@@ -1,4 +1,4 @@
-"""As much of the HuggingFace hub as `datasets` asks of it to load one data set, on loopback."""
+"""As much of the HuggingFace hub as its clients ask of it to load one data set and some models, on loopback."""
 
 import hashlib
 import json
@@ -10,19 +10,27 @@ from urllib.parse import parse_qs, unquote, urlsplit
 COMMIT = "a" * 40
 
 
-@contextmanager
-def hub(name, files):
-    """Gives the value for HF_ENDPOINT. `files` maps paths to bytes."""
+def _entries(files):
     entries = {
         p: {"type": "file", "path": p, "size": len(b), "oid": hashlib.sha1(b).hexdigest()} for p, b in files.items()
     }
     folders = {path.rpartition("/")[0] for path in files} - {""}
-    entries |= {path: {"type": "directory", "path": path, "oid": COMMIT} for path in folders}
+    return entries | {path: {"type": "directory", "path": path, "oid": COMMIT} for path in folders}
+
+
+@contextmanager
+def hub(name, files, models=None):
+    """Gives the value for HF_ENDPOINT. `files` maps paths to bytes, and `models` maps names to such files."""
+    repositories = {f"/datasets/{name}": files}
+    repositories |= {f"{kind}/{model}": own for model, own in (models or {}).items() for kind in ("/models", "")}
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             url = urlsplit(self.path)
-            before, found, rest = unquote(url.path).partition(f"/datasets/{name}")
+            repository = next((each for each in repositories if each in url.path), f"/datasets/{name}")
+            before, found, rest = unquote(url.path).partition(repository)
+            files = repositories[repository]
+            entries = _entries(files)
             verb, _, path = [*rest.split("/", 3)[1:], "", "", ""][:3]
             if found and before == "/api" and verb in ("", "revision"):
                 return {"id": name, "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}

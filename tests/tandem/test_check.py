@@ -1,4 +1,5 @@
 import io
+import json
 import re
 from pathlib import Path
 
@@ -6,12 +7,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from benchmarks.shapes import PUBLISHED
 from bridge.errors import UserError
 from tandem.checking import check
 from tandem.config import load_config
 from tests import models
 from tests.hub import hub
 from tests.processes import Command, write_project
+from tests.scripted import published_template
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CARD = b"""---
@@ -87,3 +90,42 @@ def test_the_gsm8k_examples_take_their_splits_from_a_hub(tiny, tmp_path, config,
     for text in ("train: 130 tasks", "test: 7 tasks", f"Plan: {steps} steps"):
         assert text in output
     assert re.search(r"#### 1,000': (\{'gsm8k': )?1\.0", output)
+
+
+def test_the_qwen3_8b_agent_fits_the_trainers_half_of_eight_h100s(tiny, tmp_path):
+    model = {name: (tiny() / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")}
+    model |= {
+        "config.json": json.dumps(PUBLISHED["Qwen3-8B"]).encode(),
+        "chat_template.jinja": published_template("qwen3").encode(),
+    }
+    files = {
+        "README.md": CARD,
+        "main/train-0.parquet": parquet(130),
+        "main/test-0.parquet": parquet(7),
+        "socratic/train-0.parquet": parquet(1),
+    }
+    with hub("openai/gsm8k", files, {"Qwen/Qwen3-8B": model}) as endpoint:
+        arguments = ["check", EXAMPLES / "agents" / "qwen3-8b.toml", "--accelerator", "h100"]
+        home = {"HF_HOME": str(tmp_path), "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+        with Command(tmp_path / "log", *arguments, HF_ENDPOINT=endpoint, **home) as command:
+            output = command.finish()
+    masters = int(re.search(r"([\d,]+) bytes  master weights", output)[1].replace(",", ""))
+    assert masters == pytest.approx(8.19e9, rel=0.001)  # Four bytes each, over four devices.
+    assert "4 x h100" in output
+    assert "The agent gives the reward" in output
+
+
+def test_an_agents_command_is_relative_to_its_file_and_checked(checked, tmp_path):
+    (tmp_path / "my agent.py").write_text("")
+    (tmp_path / "bin").mkdir()
+    config = tmp_path / "config.toml"
+    text = config.read_text()
+    for written in ("\"python 'my agent.py' bin\"", '["python", "my agent.py", "bin"]'):
+        config.write_text(text.replace("[rollout]", f"[rollout]\nagent_command = {written}"))
+        assert load_config(config, {}).rollout.agent_command == f"python '{tmp_path}/my agent.py' bin"
+    with pytest.raises(UserError, match="nowhere is not a program"):
+        checked(rollout={"agent_command": "nowhere --fast"})
+    with pytest.raises(UserError, match="No closing quotation"):
+        checked(rollout={"agent_command": "python 'x"})
+    with pytest.raises(UserError, match="Set only one"):
+        checked(rollout={"agent_function_path": "json.loads"})

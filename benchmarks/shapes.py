@@ -1,0 +1,16 @@
+"""The sizes of published models, as in their config.json. Random weights of these shapes do for timing and memory."""
+
+KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+COMMON = {"num_key_value_heads": 8, "head_dim": 128, "hidden_act": "silu"}
+QWEN3 = COMMON | {"model_type": "qwen3", "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6}
+LLAMA3 = COMMON | {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "rope_theta": 5e5}
+
+PUBLISHED = {
+    name: family | dict(zip(KEYS, sizes, strict=True))
+    for name, family, sizes in [
+        ("Qwen3-0.6B", QWEN3, (1024, 3072, 28, 16, True)),
+        ("Qwen3-1.7B", QWEN3, (2048, 6144, 28, 16, True)),
+        ("Qwen3-8B", QWEN3, (4096, 12288, 36, 32, False)),
+        ("Llama-3-70B", LLAMA3, (8192, 28672, 80, 64, False)),
+    ]
+}
