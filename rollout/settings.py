@@ -211,6 +211,8 @@ class RolloutSettings(Section):
         players = ("agent_function_path", "agent_command", "custom_generate_function_path")
         if len(named := [name for name in players if getattr(self, name)]) > 1:
             raise ValueError(f"{' and '.join(named)} each play the episodes. Set only one")
+        if self.group_rm and self.has_agent:
+            raise ValueError("group_rm does not apply to an agent. custom_reward_post_process_path sees whole groups")
         return self
 
 

@@ -18,7 +18,7 @@ from rollout.failures import failed
 from rollout.gateway.conversation import Conversation, Wording
 from rollout.gateway.program import run_program, search_path
 from rollout.gateway.routes import Gateway
-from rollout.rewards.scoring import as_reward, has_scorer, score
+from rollout.rewards.scoring import has_scorer, score
 from rollout.sample import Sample
 from rollout.terms import own_clock
 
@@ -66,8 +66,7 @@ async def _play(args: Args, given: Sample, params: Mapping[str, Any], evaluation
     reward, crash = None, None
     with _gateways[name].opened(conversation) as url:
         try:
-            returned = await _within_time(args, conversation, _agent(args, task, url, conversation.key))
-            reward = None if returned is None else as_reward(returned, "of the agent")
+            reward = await _within_time(args, conversation, _agent(args, task, url, conversation.key))
         except Exception as error:
             crash = error
         finally:
@@ -76,17 +75,22 @@ async def _play(args: Args, given: Sample, params: Mapping[str, Any], evaluation
         raise conversation.fault
 
     samples = conversation.history.samples or [Sample(tokens=given.tokens)]
+    facts = {"turns": conversation.turns, "limit": conversation.limit}
+    facts |= {"error": plugins.describe_failure(crash)} if crash else {}
     for sample in samples:
-        sample.status = conversation.status
-        sample.metadata = given.metadata | {"episode": {"turns": conversation.turns, "limit": conversation.limit}}
+        sample.status, sample.metadata = conversation.status, given.metadata | {"episode": facts}
     # An agent that dies of a limit has not crashed.
-    if cause := conversation.fault or (None if conversation.limit else crash):
+    if cause := conversation.fault or (None if conversation.limit and conversation.turns else crash):
         return [failed(sample, cause) for sample in samples]
-    if not (conversation.turns or conversation.limit):
-        return [failed(samples[0], "The agent made no request to the gateway. Does it use the base URL it was given?")]
-    if reward is None and args.group_rm and has_scorer(args, given):
-        return samples
-    verdict = await in_time(args, _verdict(args, given, conversation, reward, evaluation))
+    if not conversation.turns:
+        problem = "The agent made no request to the gateway. Does it use the base URL it was given?"
+        return [failed(samples[0], f"The agent met {facts['limit']} before any reply." if facts["limit"] else problem)]
+    try:
+        verdict = await in_time(args, _verdict(args, given, conversation, reward, evaluation))
+    except UserError:
+        raise
+    except Exception as error:
+        return [failed(sample, error) for sample in samples]
     if verdict.reward is None:
         return [failed(sample, "Neither the agent nor a reward function gave a reward.") for sample in samples]
     return [replace(sample, reward=verdict.reward, scores=verdict.scores) for sample in samples]
@@ -110,18 +114,16 @@ async def _within_time(args: Args, conversation: Conversation, agent: Any) -> An
             await asyncio.wait([running], timeout=max(GRACE_SHARE * args.episode_timeout, LEAST_GRACE_SECONDS))
         if running.cancelled():
             raise RuntimeError("The agent raised CancelledError.")
-        return running.result() if running.done() else None
     finally:
         running.cancel()
         await asyncio.wait([running])
+    return None if running.cancelled() else running.result()
 
 
 async def _verdict(args: Args, given: Sample, conversation: Conversation, reward: Any, evaluation: bool) -> Sample:
-    """The agent's own reward stands. Without one, the run's rewards see its last reply."""
-    if reward is not None:
-        return Sample(reward=reward)
-    if not has_scorer(args, given):
+    """The agent's own reward takes the place of the run's main one. The run's rewards see its last reply."""
+    if reward is None and not has_scorer(args, given):
         return Sample(reward=args.truncated_reward if conversation.limit else None)
     last = conversation.last or Sample(tokens=given.tokens)
     reply = replace(given, tokens=last.tokens, response_length=last.response_length, response=last.response)
-    return await score(args, replace(reply, status=conversation.status), evaluation)
+    return await score(args, replace(reply, status=conversation.status), evaluation, own=reward)

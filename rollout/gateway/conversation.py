@@ -38,6 +38,7 @@ class Conversation:
         self._terms = contextvars.copy_context()
         self._writing: set[asyncio.Task[None]] = set()
         self._tokens_left = args.max_episode_tokens or 2**63
+        self._longest = self._params.get("max_new_tokens") or args.max_new_tokens
         self._ended = self._told = False
         self.key, self.history, self.memory = f"sk-{secrets.token_hex(24)}", History(wording.template), Memory()
         self.turns = 0
@@ -67,6 +68,8 @@ class Conversation:
         return len((await asyncio.to_thread(self._context, chat, None)).tokens)
 
     def _context(self, chat: Chat, room: int | None) -> Context:
+        if not chat.messages:
+            raise Refusal("invalid", "The request has no messages.")
         text = self._wording.template.text(chat)
         if room and len(text) > room * CHARACTERS_PER_TOKEN:
             raise Refusal("overflow", f"{len(text) // CHARACTERS_PER_TOKEN} tokens > {room - 1} maximum")
@@ -89,7 +92,7 @@ class Conversation:
         self.turns += 1
         allowed = {
             "max_episode_tokens": self._tokens_left,
-            "max_new_tokens": self._params.get("max_new_tokens") or self._args.max_new_tokens,
+            "max_new_tokens": self._longest,
             "max_total_tokens": (self._args.max_total_tokens or 2**63) - len(context.tokens),
         }
         bound = min(allowed, key=allowed.__getitem__)
@@ -103,7 +106,8 @@ class Conversation:
         return reply, task
 
     async def _is_over(self) -> bool:
-        while self._writing and not self._tokens_left:  # They may not use all that was set aside for them.
+        # Replies under way may not use all that was set aside for them.
+        while self._writing and self._tokens_left < self._longest:
             await asyncio.wait(self._writing, return_when=asyncio.FIRST_COMPLETED)
         if not self._ended and (self.turns >= self._args.max_turns or not self._tokens_left):
             self.limit, self._ended = "max_turns" if self._tokens_left else "max_episode_tokens", True
@@ -114,7 +118,7 @@ class Conversation:
         if self._told:
             raise Refusal("limit", f"The episode has reached rollout.{self.limit}.")
         self._told, reply = True, Reply(0)
-        reply.end("length")
+        reply.end("stop")
         return reply
 
     async def _write(self, context: Context, reply: Reply, most: int, bound: str | None) -> None:
@@ -153,5 +157,5 @@ class Conversation:
         # The model has seen its stop text, so only an agent that puts it back goes on from these tokens.
         whole = as_message(reader.uncut()) if reader.stop_text else said
         self.history.record(context, generation, whole, closed=not (cut or reader.stop_text))
-        if tokens:
+        if tokens and (generation.finish_reason or self._ended):  # Else the agent has hung up on it.
             self.last = Sample(tokens=context.tokens + tokens, response_length=len(tokens), response=said.content)

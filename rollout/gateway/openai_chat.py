@@ -59,6 +59,7 @@ def _usage(reply: Reply) -> Json:
 class ChatCompletions(Dialect):
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None
+    functions: Any = None
     tool_choice: Any = None
     stop: str | list[str] | None = None
     max_tokens: PositiveInt | None = None
@@ -69,6 +70,8 @@ class ChatCompletions(Dialect):
     def chat(self, memory: Memory) -> Chat:
         if self.n not in (None, 1):
             raise Refusal("invalid", "The gateway gives one choice. Send the request n times instead.")
+        if self.functions:
+            raise Refusal("invalid", "The gateway takes functions as tools.")
         functions = [tool.checked() for tool in self.tools or ()]
         return Chat(
             [message.translated() for message in self.messages],

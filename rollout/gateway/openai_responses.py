@@ -109,7 +109,8 @@ class Responses(Dialect):
         self._memory = memory
         self._history = list(self._recall(self.previous_response_id)) if self.previous_response_id else []
         for item in [_Item(content=self.input)] if isinstance(self.input, str) else self.input:
-            self._history += self._recall(item.id) if item.type == "item_reference" else [item.translated()]
+            is_reference = item.type == "item_reference" or item.model_fields_set == {"id"}
+            self._history += self._recall(item.id) if is_reference else [item.translated()]
         for tool in (tool for tool in self.tools or () if tool.type != "function"):
             raise refuse_tool(tool.type)
         return Chat(

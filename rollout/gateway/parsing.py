@@ -10,7 +10,7 @@ from typing import Any, Literal
 from transformers.utils.chat_parsing import ResponseParser
 
 from bridge.errors import UserError, suggestion
-from rollout.gateway.chat import Chat, Json, Part, as_message
+from rollout.gateway.chat import Chat, Json, Part, as_message, function_tool
 from rollout.gateway.template import PROBE, PROBE_TOOL, Template
 
 log = logging.getLogger(__name__)
@@ -46,14 +46,14 @@ FORMATS = {
         r"</function>\s*</tool_call>",
         "xml-inline",
         NAMED,
-        tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+        tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)",
     ),
     "glm45": _format(
         r"<tool_call>(?P<name>[^<\s]+)\s*(?=<)",
         "</tool_call>",
         "xml-inline",
         NAMED,
-        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>|(?=<arg_key>)|\Z)",
     ),
     "llama3_json": _format(
         r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"parameters":', r"\}\s*\Z", "json", NAMED
@@ -68,7 +68,8 @@ def _parts(events: Iterable[Json]) -> Iterator[Part]:
             yield Part(KINDS[event["field"]], event["text"])
         elif event["type"] == "region_close" and event["field"] == CALLS:
             for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                name, arguments = call["function"]["name"], call["function"].get("arguments", {})
+                name, *others = call["function"]["name"], *call["function"].keys() - {"name"}
+                arguments = call["function"]["arguments"] if others else {}
                 if not (name and isinstance(name, str) and isinstance(arguments, dict)):
                     raise ValueError("It is no call.")
                 text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
@@ -81,25 +82,50 @@ def _with_calls(format: Json, field: Json | None) -> Json:
     return format | {"fields": fields | ({CALLS: field} if field else {})}
 
 
+def _with_types(tool: Json) -> Json:
+    """Values that are written as bare text get their type from the schema, and the parser follows no `$ref`."""
+    schema = tool["function"]["parameters"]
+
+    def typed(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        part = schema.get("$defs", {}).get(str(part.get("$ref")).rpartition("/")[2], part)
+        numbers = {"type": "integer"} if {*map(type, part.get("enum", ()))} == {int} else {}
+        return numbers | part | {key: [*map(typed, part[key])] for key in ("anyOf", "oneOf") if key in part}
+
+    properties = {name: typed(part) for name, part in schema.get("properties", {}).items()}
+    return function_tool(tool["function"]["name"], "", schema | {"properties": properties})
+
+
 def read_whole(format: Json, text: str, prompt: str, tools: Sequence[Json]) -> list[Part]:
     """If any call is broken, all of them stay text: the agent can then tell the model so, or score it as wrong."""
 
-    def read(format: Json) -> list[Part]:
-        parser = ResponseParser(format, prefix=prompt[-PROMPT_TAIL:], tools=list(tools))
+    def read(format: Json, tools: Sequence[Json]) -> list[Part]:
+        parser = ResponseParser(format, prefix=prompt[-PROMPT_TAIL:], tools=list(map(_with_types, tools)))
         return list(_parts([*parser.feed(text), *parser.finalize()[1]]))
 
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         if tools:
-            return read(format)
-    return read(_with_calls(format, None))
+            return read(format, tools)
+    return read(_with_calls(format, None), [])
 
 
 def choose_format(name: str, tokenizer: Any, template: Template) -> Json:
+    written = tokenizer.decode(tokenizer.encode(template.written_call()), skip_special_tokens=True)
+
+    def reads(format: Json) -> bool:
+        return as_message(read_whole(format, written, "", [PROBE_TOOL])).calls == (PROBE,)
+
     if name.endswith(".json"):
         try:
             ResponseParser(own := json.loads(Path(name).read_text(encoding="utf-8-sig")), prefix="")
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"gateway.tool_parser: {name} is not a response template: {error}") from None
+        if "content" not in own["fields"] or own["fields"].keys() - {*KINDS, CALLS}:
+            fields = ", ".join([*KINDS, CALLS])
+            raise UserError(f"gateway.tool_parser: {name} must have the field content, and none but {fields}.")
+        if PROBE.name in written and not reads(own):
+            log.warning("%s does not read tool calls as the chat template writes them.", name)
         return own
     if name in FORMATS:
         return FORMATS[name]
@@ -108,10 +134,8 @@ def choose_format(name: str, tokenizer: Any, template: Template) -> Json:
         raise UserError(f"gateway.tool_parser must be {', '.join(known)} or a .json file.{suggestion(name, known)}")
     if own := getattr(tokenizer, "response_template", None):
         return own
-    written = tokenizer.decode(tokenizer.encode(template.written_call()), skip_special_tokens=True)
-    for format in FORMATS.values():
-        if as_message(read_whole(format, written, "", [PROBE_TOOL])).calls == (PROBE,):
-            return format
+    for format in filter(reads, FORMATS.values()):
+        return format
     if PROBE.name in written:
         log.warning("No tool parser reads this chat template's calls, so they will stay text. Set gateway.tool_parser.")
     return FORMATS["hermes"]

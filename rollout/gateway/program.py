@@ -18,6 +18,7 @@ from rollout.sample import to_json
 OUTPUT_BYTES_SHOWN = 4000
 # The agent runs what the model writes, and these open the way to the weights.
 WITHHELD = (security.TOKEN, security.KEY)
+UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
 def search_path() -> str:
@@ -46,6 +47,10 @@ def _tail(path: Path) -> str:
     return f" Its output ends:\n{text}" if text else ""
 
 
+def _reward_in(path: Path) -> Any:
+    return json.loads(path.read_bytes())["reward"]
+
+
 async def run_program(command: str, task: dict[str, Any], url: str, key: str) -> Any:
     """Gives the reward that it wrote. Whatever it started ends with it."""
     with tempfile.TemporaryDirectory(prefix="tandem-agent-", ignore_cleanup_errors=True) as folder:
@@ -62,13 +67,17 @@ async def run_program(command: str, task: dict[str, Any], url: str, key: str) ->
             )
         try:
             status = await process.wait()
+        except asyncio.CancelledError:  # Out of time, perhaps only in cleaning up.
+            with suppress(*UNREADABLE):
+                return _reward_in(result)
+            raise
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         if status:
             raise RuntimeError(f"The agent ended with status {status}.{_tail(output)}")
         try:
-            return json.loads(result.read_bytes())["reward"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            return _reward_in(result)
+        except UNREADABLE as error:
             problem = f'The agent did not write {{"reward": ...}} to the file in TANDEM_RESULT: {error!r}.'
             raise RuntimeError(problem + _tail(output)) from None

@@ -68,6 +68,20 @@ async def _events(asked: Dialect, reply: Reply, writing: asyncio.Task[None] | No
             writing.cancel()
 
 
+@contextmanager
+def _cut_on_hanging_up(request: Request, writing: asyncio.Task[None] | None) -> Iterator[None]:
+    async def watch() -> None:
+        await request.receive()  # After the body, only the end of the connection can come.
+        if writing:
+            writing.cancel()
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watching.cancel()
+
+
 class Gateway:
     """Answers on the running event loop for as long as the process lives."""
 
@@ -108,6 +122,8 @@ class Gateway:
                 raise Refusal("key", "The API key is not this episode's, or the episode is over.")
             if (request.method, path) == ("GET", "models"):
                 return _json({"object": "list", "data": [MODEL], "has_more": False})
+            if request.method == "GET" and path.startswith("models/"):
+                return _json(MODEL | {"id": path.removeprefix("models/")})
             if request.method != "POST" or path not in DIALECTS:
                 raise Refusal("missing", f"The gateway answers POST to /v1/{', /v1/'.join(DIALECTS)}.")
             asked = _read(dialect, await _body(request))
@@ -115,11 +131,12 @@ class Gateway:
             if path.endswith("count_tokens"):
                 return _json({"input_tokens": await conversation.count(chat)})
             reply, writing = await conversation.answer(chat)
-            await reply.progress()  # Until the first token, an error can still have its own status.
+            with _cut_on_hanging_up(request, writing):
+                await reply.progress()  # Until the first token, an error can still have its own status.
+                while not (asked.stream or reply.finish):
+                    await reply.progress()
             if asked.stream:
                 return StreamingResponse(_events(asked, reply, writing), media_type="text/event-stream")
-            while not reply.finish:
-                await reply.progress()
             return _json(asked.whole(reply))
         except Refusal as refusal:
             if conversation and refusal.fault in ("overflow", "too_large"):

@@ -42,6 +42,13 @@ def _fold_tools(messages: Sequence[Message], tools: Sequence[Json]) -> list[Mess
     return folded
 
 
+def _one_system(messages: Sequence[Message]) -> list[Message]:
+    """For a template that takes one system message, at the start."""
+    count = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    first = [Message("system", "\n\n".join(message.content for message in messages[:count]))] if count else []
+    return first + [replace(m, role="user") if m.role == "system" else m for m in messages[count:]]
+
+
 def _fold_reasoning(message: Message) -> Message:
     if not message.reasoning:
         return message
@@ -74,8 +81,9 @@ class Template:
         self._tokenizer.chat_control_tokens = []
         self._tokenizer.add_tokens([MARK])
         self._mark = self._tokenizer.convert_tokens_to_ids(MARK)
-        self._folds_tools = self._folds_reasoning = False
+        self._folds_systems = self._folds_tools = self._folds_reasoning = False
         asked = Message("user", "Probe.")
+        self._folds_systems = MARK not in self._try(Chat([Message("system", "Be."), Message("system", MARK), asked]))
         self._folds_tools = PROBE.name not in self._try(Chat([asked], [PROBE_TOOL]))
         self._folds_reasoning = MARK not in self._try(Chat([asked, Message("assistant", "Yes.", MARK)]), opened=False)
 
@@ -85,7 +93,7 @@ class Template:
         return ""
 
     def _apply(self, chat: Chat, opened: bool, **options: Any) -> Any:
-        messages, tools = chat.messages, chat.tools
+        messages, tools = _one_system(chat.messages) if self._folds_systems else chat.messages, chat.tools
         if self._folds_tools:
             messages, tools = _fold_tools(messages, tools), []
         if self._folds_reasoning:

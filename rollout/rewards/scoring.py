@@ -80,17 +80,18 @@ def _number(reward: Any, name: str) -> float:
     raise ValueError(f"The reward {name} gave {reward!r}. It must give a finite number, named numbers, or None.")
 
 
-def as_reward(given: Any, name: str) -> float | dict[str, float]:
-    if isinstance(given, Mapping) and given:
-        return {str(part): _number(value, name) for part, value in given.items()}
-    return _number(given, name)
-
-
-async def score(args: Args, sample: Sample, evaluation: bool, known: Mapping[Scorer, Any] | None = None) -> Sample:
-    """If any of its rewards gives None, the sample stays unscored."""
+async def score(
+    args: Args, sample: Sample, evaluation: bool, known: Mapping[Scorer, Any] | None = None, own: Any = None
+) -> Sample:
+    """If any of its rewards gives None, the sample stays unscored. An agent's `own` replaces the main one."""
+    if own is None:
+        scorers = scorers_of(args, sample)
+    else:
+        known = {(agent := Scorer("agent", score, False)): own}
+        scorers = [agent, *(_scorer(args, *each) for each in _named(args, sample) if each[0])]
     scores: dict[str, float] = {}
     plain = not args.rewards
-    for scorer in scorers_of(args, sample):
+    for scorer in scorers:
         given = known[scorer] if known and scorer in known else await plugins.call(scorer.function, args, sample)
         if given is None:
             return sample

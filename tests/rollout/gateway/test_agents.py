@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import agents
 import httpx2
 import openai
 import psutil
@@ -70,12 +71,13 @@ def test_using_every_turn_is_no_truncation(server):
     assert outcomes(played(server, usual_loop, max_turns=2)) == {("completed", 0.5, None)}
 
 
-def test_requests_side_by_side_share_the_episodes_tokens(server):
+@pytest.mark.parametrize("tokens", [200, 260])
+def test_requests_side_by_side_share_the_episodes_tokens(server, tokens):
     async def agent(task, url, key):
         ask = [asyncio.to_thread(step, url, key, [{"role": "user", "content": str(n)}]) for n in range(4)]
         return sum(await asyncio.gather(*ask))
 
-    assert outcomes(played(server, agent, max_episode_tokens=200)) == {("completed", 4, None)}
+    assert outcomes(played(server, agent, max_episode_tokens=tokens)) == {("completed", 4, None)}
 
 
 def test_an_agent_that_dies_of_a_limit_is_scored(server, plugin):
@@ -132,6 +134,57 @@ def test_a_crash_is_unscored(server, ending, named):
 def test_an_agent_that_talks_to_another_model_is_told_so(server):
     [sample] = play(server, lambda task, url, key: 1)
     assert (sample.reward, "made no request" in sample.error) == (None, True)
+
+
+def test_an_episode_without_any_reply_has_failed_whatever_limit_it_met(server):
+    async def hangs(task, url, key):
+        await asyncio.sleep(3600)
+
+    [late], [long] = play(server, hangs, episode_timeout=0.1), play(server, usual_loop, max_total_tokens=9)
+    assert (late.reward, long.reward) == (None, None)
+    assert "episode_timeout" in late.error
+    assert "maximum context length" in long.error
+
+
+def test_a_limit_excuses_a_crash_but_keeps_it_and_excuses_no_bad_reward(server):
+    [crashed] = played(server, lambda *given: usual_loop(*given) / 0, max_new_tokens=5)
+    assert (crashed.reward, crashed.metadata["episode"]["error"].partition(":")[0]) == (0, "ZeroDivisionError")
+    [bad] = play(server, lambda *given: str(usual_loop(*given)), max_new_tokens=5)
+    assert (bad.status, "'0.5'" in bad.error) == ("failed", True)
+
+
+def test_an_agents_reward_is_weighted_and_added_to_as_any_main_reward(server, plugin):
+    server.script = ["Done."]
+    rewards = {"b": {"weight": 0.1}, "length": {"custom_rm_path": plugin("def reward(a, s): return len(s.response)")}}
+    [sample] = played(server, lambda *given: {"a": usual_loop(*given), "b": 2}, rewards=rewards, rm_type="math")
+    assert (sample.total_reward, sample.scores) == (0.5 + 0.2 + 5, {"a": 0.5, "b": 2, "length": 5})
+    with pytest.raises(ValueError, match="group_rm does not apply"):
+        agent_args(server, usual_loop, group_rm=True)
+
+
+def test_openai_agents_ends_its_loop_at_a_limit(server):
+    async def agent(task, url, key):
+        async with openai.AsyncOpenAI(base_url=url, api_key=key) as client:
+            tool = agents.function_tool(lambda: "Seen.", name_override="look")
+            await agents.Runner.run(
+                agents.Agent("a", tools=[tool], model=agents.OpenAIResponsesModel("m", client)), "Hi"
+            )
+        return 0.7
+
+    assert outcomes(played(server, agent, max_turns=2)) == {("truncated", 0.7, "max_turns")}
+
+
+def test_a_request_that_its_client_gave_up_is_cut_and_not_the_one_scored(server, plugin):
+    server.script, server.hold = ["slow " * 30, "Right"], threading.Event()
+
+    def agent(task, url, key):
+        with pytest.raises(httpx2.TimeoutException):
+            httpx2.post(f"{url}/responses", json={"input": "Hi"}, headers={"x-api-key": key}, timeout=2)
+        step(url, key, [{"role": "user", "content": "Hi"}])
+
+    samples = played(server, agent, custom_rm_path=plugin("def reward(a, s): return s.response == 'Right'"))
+    assert outcomes(samples) == {("completed", 1, None)}
+    assert max(sample.response_length for sample in samples) == 12
 
 
 def test_broken_json_and_a_huge_tool_reply_affect_their_own_episodes_alone(server):
@@ -237,6 +290,11 @@ def test_a_program_that_fails_is_unscored_and_says_why(server, tmp_path, ending,
     assert {(sample.reward, named in sample.error) for sample in run_program(server, tmp_path, ending)} == {
         (None, True)
     }
+
+
+def test_a_reward_written_in_time_stands_if_the_program_lingers(server, tmp_path):
+    ending = """open(result, 'w').write('{"reward": 1}'); time.sleep(600)"""
+    assert outcomes(run_program(server, tmp_path, ending, episode_timeout=2)) == {("truncated", 1, "episode_timeout")}
 
 
 def test_a_program_out_of_time_ends_with_all_it_started(server, tmp_path):

@@ -41,6 +41,21 @@ def test_a_call_is_read_back_as_the_models_own_template_writes_it(template, name
     )
 
 
+def test_bare_values_take_their_types_through_references_and_need_no_closing_tag():
+    properties = {"at": {"$ref": "#/$defs/Point"}, "level": {"enum": [1, 2]}, "text": {"type": "string"}}
+    tool = function_tool("f", "", {"properties": properties, "$defs": {"Point": {"type": "object"}}})
+    text = '<tool_call><function=f><parameter=at>{"x": 1}</parameter><parameter=level>2<parameter=text>3'
+    said = as_message(read_whole(FORMATS["qwen3_coder"], text, "", [tool]))
+    assert said.calls == (Call("f", {"at": {"x": 1}, "level": 2, "text": "3"}),)
+
+
+def test_several_system_messages_reach_a_template_that_takes_one():
+    roles = ("system", "system", "user", "assistant", "system", "user")
+    text = Template(smollm2("qwen3_5_think"), {}).text(Chat([Message(r, f"[{n}]") for n, r in enumerate(roles)]))
+    assert "system\n[0]\n\n[1]<|im_end|>" in text
+    assert "user\n[4]" in text
+
+
 def test_a_template_whose_calls_no_parser_reads_draws_a_warning(caplog):
     with caplog.at_level(logging.WARNING):
         chosen("auto", "gptoss")
@@ -53,6 +68,9 @@ def test_a_parser_may_be_a_response_template_in_a_file(tmp_path):
     file.write_text(json.dumps({"start_anchor": "A:", "fields": {"content": {}, "tool_calls": calls}}), "utf-8-sig")
     said = as_message(read_whole(chosen(str(file)), 'So [{"name": "write"}]', "A:", TOOLS))
     assert said == Message("assistant", "So ", calls=(Call("write", {}),))
+    file.write_text(file.read_text("utf-8-sig").replace("tool_calls", "tool_call"))
+    with pytest.raises(UserError, match="none but content"):
+        chosen(str(file))
     file.write_text("{}")
     with pytest.raises(UserError, match=r"own\.json is not a response template"):
         chosen(str(file))
@@ -66,6 +84,7 @@ def test_a_parser_may_be_a_response_template_in_a_file(tmp_path):
         '{"name": "write", "arguments": {"text": ',
         "[1]",
         '{"arguments": {}}',
+        '{"name": "write", "parameters": {"count": 1}}',
         '{"name": "write", "arguments": "x"}',
         '{"name": "write", "arguments": {"count": NaN}}',
         '{"name": "write", "arguments": {"text": "\\ud800"}}',
