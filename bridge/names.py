@@ -3,12 +3,16 @@
 A parameter has its tensor's layout. Those of the layers are stacked along a first axis, for the scan.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from bridge.architecture import Architecture
 from bridge.errors import UserError, some_of
+
+if TYPE_CHECKING:
+    from bridge.architecture import Architecture
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -18,7 +18,7 @@ from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs import Inputs
 from tandem.progress import printable, show
-from trainer_jax.memory import ADVICE, GIB, capacity_of, device_bytes
+from trainer_jax.memory import ADVICE, GIB, GPU_SHARE, Budget, capacity_of, platform_of, state_bytes, usual_capacity
 from trainer_jax.mesh import choose_mesh
 from trainer_jax.packing import row_width
 
@@ -72,14 +72,20 @@ def _show_memory(inputs: Inputs, accelerator: str | None, devices: int | None) -
     longest = inputs.limits.context
     if inputs.mixture.sets and not (config.rollout.plays_own_episodes or config.rollout.data_source_path):
         longest = min(longest, max(each.tasks.longest for each in inputs.mixture.sets) + config.rollout.max_new_tokens)
-    width = row_width(longest - 1, settings.tokens_per_microbatch)
-    needs = device_bytes(inputs.architecture, mesh, settings, config.algorithm, config.lora, width)
+    model, platform = inputs.architecture, platform_of(accelerator)
+    needs, usual = state_bytes(model, mesh, settings, config.algorithm.filled(), config.lora), usual_capacity(accelerator)
+    budget = Budget(model, mesh, settings, usual - sum(needs.values()), platform, settings.fused_attention)
+    width = row_width(longest - 1, budget.width())
+    needs |= budget.activations(width, remat := budget.remat(width))
     show(f"\nMemory on each of {mesh.size} x {accelerator}, with the mesh {mesh} and rows of {width} tokens:")
     for purpose, size in (*needs.items(), ("in all", total := sum(needs.values()))):
         show(f"{size / GIB:10.2f} GiB {size:>18,} bytes  {purpose}")
     if total > capacity:
         raise UserError(f"That does not fit in the {capacity / GIB:.0f} GiB of one {accelerator}. {ADVICE}")
     show(f"That is {total / capacity:.0%} of its {capacity / GIB:.0f} GiB. The last two parts are estimates.")
+    show(f"The backward pass has remat = {remat}.")
+    if total > usual:
+        show(f"JAX takes {GPU_SHARE:.0%} of a GPU. Give it more with XLA_CLIENT_MEM_FRACTION=0.95.")
 
 
 def _described(prompts: PromptSet[Any]) -> str:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,7 @@ import numpy as np
 from bridge.errors import UserError
 from rollout.sample import Sample, episodes
 from trainer_jax.advantages import Advantage, Scored
-
-
-@dataclass
-class Item:
-    """A sample up to its last trained token. What follows may be a tool's reply of any length, and changes nothing."""
-
-    tokens: list[int]
-    columns: dict[str, np.ndarray]
-    """Each has a value for each response token. `mask` is always there."""
-    episode: int = 0
-    group: int | None = None
-    position: int = 0
-    """Among the step's scored samples."""
-
-    @property
-    def length(self) -> int:
-        return len(self.columns["mask"])
-
-    @property
-    def trained(self) -> int:
-        return int(np.count_nonzero(self.columns["mask"]))
+from trainer_jax.packing import Item
 
 
 def scored_samples(samples: Sequence[Sample]) -> list[Scored]:
@@ -75,11 +54,25 @@ def assign_advantages(items: Sequence[Item], step: Sequence[Scored], advantage: 
         if "value" in columns:
             columns["return"] = own + columns["value"]
         columns["advantage"] = own if sample.advantage is None else np.full(item.length, sample.advantage)
-        if settings.distill_weight:
-            if sample.teacher_log_probs is None:
-                raise UserError(f"Distilling needs teacher_log_probs, and sample {sample.index} has none.")
-            columns["teacher_gap"] = np.array(sample.teacher_log_probs[: item.length]) - columns["sampler"]
-            columns["advantage"] = columns["advantage"] + settings.distill_weight * columns["teacher_gap"]
+
+
+def add_teacher(items: Sequence[Item], step: Sequence[Scored], weight: float) -> None:
+    for item in items:
+        sample, columns = step[item.position].sample, item.columns
+        if sample.teacher_log_probs is None:
+            raise UserError(f"Distilling needs teacher_log_probs, and sample {sample.index} has none.")
+        columns["teacher_gap"] = np.array(sample.teacher_log_probs[: item.length]) - columns["sampler"]
+        columns["advantage"] = columns["advantage"] + weight * columns["teacher_gap"]
+
+
+def mark_idle(items: Sequence[Item], updates: int) -> None:
+    """Whole episodes without any advantage. The first update keeps one at least, to measure the logprob gap on."""
+    needed = {item.episode for item in items if item.columns["advantage"][item.columns["mask"] > 0].any()}
+    first = minibatches(items, updates)[0]
+    if needed.isdisjoint(item.episode for item in first):
+        needed.add(first[0].episode)
+    for item in items:
+        item.idle = item.episode not in needed
 
 
 def assign_weights(items: Sequence[Item], normalisation: str, max_new_tokens: int) -> None:

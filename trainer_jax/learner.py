@@ -1,24 +1,27 @@
 """Parameters that learn: the policy's or the critic's. It runs packed samples through them, forwards and backwards."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from jax.sharding import Mesh
-from jaxtyping import Array
 
 from bridge.names import Parameter
-from trainer_jax.credit import Item
 from trainer_jax.decoder import Params
 from trainer_jax.optimizer import Optimizer
-from trainer_jax.packing import Microbatch, Places, pack
-from trainer_jax.settings import TrainerSettings
+from trainer_jax.packing import Item, Microbatch, Places, pack
 from trainer_jax.sharding import place, sharding
+
+if TYPE_CHECKING:
+    from trainer_jax.settings import TrainerSettings
 
 # From the parameters that learn, those that do not, and a micro-batch: arrays with a value for each token.
 Score = Callable[[Params, Params, Microbatch], Any]
@@ -55,13 +58,14 @@ class Learner:
         terms: Terms,
         mesh: Mesh,
         settings: TrainerSettings,
+        width: int,
     ) -> None:
         self.table, self.frozen, self.optimizer = table, frozen, Optimizer(table, mesh, settings)
         self.params: Params = {}
         self.layout = {
             r.name: jax.ShapeDtypeStruct(r.shape, jnp.float32, sharding=sharding(mesh, *r.axes)) for r in table
         }
-        self._mesh, self._width = mesh, settings.tokens_per_microbatch
+        self._mesh, self._width = mesh, width
         spread, whole = {name: like.sharding for name, like in self.layout.items()}, sharding(mesh)
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.layout), out_shardings=spread)
         self._accumulate = jax.jit(partial(accumulate, score, terms), out_shardings=(spread, whole), donate_argnums=2)
@@ -70,23 +74,24 @@ class Learner:
 
     def _batches(self, items: Sequence[Item], columns: Sequence[str]) -> Iterator[tuple[Microbatch, Places]]:
         rows, layout = self._mesh.shape["data"] * self._mesh.shape["fsdp"], sharding(self._mesh, "batch", "tokens")
-        for batch, places in pack(items, rows, self._width, columns):
+        for batch, places in pack(items, rows, self._width, columns, self._mesh.shape["context"]):
             yield jax.tree.map(partial(place, layout=layout), batch), places
 
     def forward(self, items: Sequence[Item], frozen_only: Params | None = None) -> list[np.ndarray]:
-        """The first score of each response token, by this learner or else by a model with `frozen_only`."""
+        """The first score of each trained token, by this learner or else by a model with `frozen_only`."""
         weights = (self.params, self.frozen) if frozen_only is None else ({}, frozen_only)
         results: dict[int, np.ndarray] = {}
-        for batch, places in self._batches(items, ()):
+        for batch, places in self._batches(items, ["mask"]):
             scores = np.asarray(self._forward(*weights, batch), float)
             results |= {number: scores[at] for number, at in places.items()}
         return [results[number] for number in range(len(items))]
 
     def gradient(self, items: Sequence[Item]) -> Totals:
         gradient, running = self._zeros(), list[dict[str, Array]]()
-        for batch, _ in self._batches(items, sorted(items[0].columns) if items else ()):
-            # Staying at most one micro-batch ahead of the devices keeps Ctrl-C prompt.
-            jax.block_until_ready(running[-1:])
+        columns = sorted(set.intersection(*(set(item.columns) for item in items))) if items else []
+        for batch, _ in self._batches(items, columns):
+            # Each is packed and sent while the one before runs. Staying no further ahead keeps Ctrl-C prompt.
+            jax.block_until_ready(running[-2:-1])
             gradient, sums = self._accumulate(self.params, self.frozen, gradient, batch)
             running.append(sums)
         total = {"loss": 0.0}

@@ -1,15 +1,19 @@
 """The loss of each token. Every array is zero wherever a token is not trained, so nothing there can overflow."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, Float
 
-PerToken = Float[Array, "rows tokens"]
-# The loss, and whether a clip has taken the token's gradient away or capped it.
-Clipped = tuple[PerToken, Bool[Array, "rows tokens"]]
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+    PerToken = Float[Array, "rows tokens"]
+    # The loss, and whether a clip has taken the token's gradient away or capped it.
+    Clipped = tuple[PerToken, Bool[Array, "rows tokens"]]
 
 
 class Tokens(NamedTuple):
@@ -59,7 +63,7 @@ def trust_region(tokens: Tokens, settings: Any) -> Clipped:
     return jnp.where(shift > settings.max_shift, 0, weighted(tokens, settings)[0]), shift > settings.max_shift
 
 
-Loss = Callable[[Tokens, Any], Clipped | PerToken]
+Loss = Callable[[Tokens, Any], "Clipped | PerToken"]
 LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clip, episode_clip, weighted, trust_region)}
 
 # From the log of the other policy's probability over this one's.

@@ -1,17 +1,20 @@
 """The bytes that training needs on each device, from shapes alone. Importing this needs no JAX."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
-from bridge.architecture import Architecture
 from bridge.errors import UserError, suggestion
 from bridge.names import HEAD, Parameter, adapter_table, parameter_table, value_head
-from trainer_jax.algorithms import AlgorithmSettings
-from trainer_jax.mesh import MeshShape
-from trainer_jax.settings import LoraSettings, TrainerSettings
+from trainer_jax.mesh import LEAST_WIDTH, MeshShape
 
-# Logits exist for this many of a device's tokens at a time.
-HEAD_CHUNK = 256
+if TYPE_CHECKING:
+    from bridge.architecture import Architecture
+    from trainer_jax.algorithms import AlgorithmSettings
+    from trainer_jax.settings import LoraSettings, TrainerSettings
+
 GIB = 2**30
 # In GiB, for what JAX sees as one device.
 ACCELERATORS = {
@@ -28,6 +31,10 @@ ACCELERATORS = {
     "v5p": 95,
     "v6e": 32,
 }
+# JAX takes this share of a GPU, unless XLA_CLIENT_MEM_FRACTION gives another.
+GPU_SHARE = 0.75
+# Activations are an estimate, and memory fragments.
+MARGIN = 1.3
 ADVICE = (
     'Lower trainer.tokens_per_microbatch or rollout.max_total_tokens, set trainer.remat = "full" or '
     "trainer.offload_optimizer, raise trainer.mesh.context or the number of devices, or set lora.rank."
@@ -41,40 +48,30 @@ def capacity_of(accelerator: str) -> int:
     return ACCELERATORS[name] * GIB
 
 
+def platform_of(accelerator: str) -> str:
+    return "tpu" if accelerator.lower().startswith(("tpu-", "v")) else "gpu"
+
+
+def usual_capacity(accelerator: str) -> int:
+    return int(capacity_of(accelerator) * (GPU_SHARE if platform_of(accelerator) == "gpu" else 1))
+
+
 def _values(table: Iterable[Parameter], mesh: MeshShape) -> int:
     return sum(math.prod(row.shape) // mesh.parts(*row.axes) for row in table)
 
 
-def _activations(model: Architecture, mesh: MeshShape, width: int, remat: str, itemsize: int) -> dict[str, int]:
-    """An estimate of what one micro-batch of `width` tokens takes at the peak of its backward pass."""
-    tokens, heads = width // mesh.context, model.num_attention_heads // mesh.tensor
-    queries, keys = heads * model.head_dim, model.num_key_value_heads * model.head_dim // mesh.tensor
-    mlp, vocabulary = model.intermediate_size // mesh.tensor, model.vocab_size // mesh.tensor
-    products = tokens * itemsize * (queries + 2 * keys + 2 * mlp + model.hidden_size)
-    scores = tokens * width * heads * 4
-    whole_layer = 3 * products + tokens * model.hidden_size * 4 * 6 + 2 * scores
-    kept = {"full": 0, "matmuls": products, "none": whole_layer}[remat] + tokens * model.hidden_size * itemsize
-    layer_weights = model.hidden_size * (2 * queries + 2 * keys + 3 * mlp) * (itemsize + 4)
-    head = vocabulary * (model.hidden_size * (itemsize + 4) + min(HEAD_CHUNK, tokens) * 4 * 3)
-    return {
-        "activations kept for the backward pass": kept * model.num_hidden_layers,
-        "the layer or the head at work": max(whole_layer + scores + layer_weights, head) + tokens * width,
-    }
+def head_chunk(tokens: int) -> int:
+    """Logits exist for this many of a device's `tokens` at a time."""
+    return min(1024, -(-tokens // 4))
 
 
-def device_bytes(
-    model: Architecture,
-    mesh: MeshShape,
-    settings: TrainerSettings,
-    algorithm: AlgorithmSettings,
-    lora: LoraSettings,
-    width: int,
-    itemsize: int = 2,
+def state_bytes(
+    model: Architecture, mesh: MeshShape, settings: TrainerSettings, algorithm: AlgorithmSettings, lora: LoraSettings
 ) -> dict[str, int]:
-    """By what they are for. `itemsize` is that of the compute dtype."""
+    """All that does not depend on the micro-batch, by what it is for. `algorithm` has its defaults filled in."""
     whole = parameter_table(model)
     policy = adapter_table(model, lora.rank, lora.targets) if lora.rank else whole
-    has_critic = algorithm.filled().advantage == "gae"
+    has_critic = algorithm.advantage == "gae"
     critic = [*(row for row in policy if row.pattern != HEAD), value_head(model)] if has_critic else []
     learning, largest = _values([*policy, *critic], mesh), max(_values([row], mesh) for row in policy)
     return {
@@ -83,5 +80,50 @@ def device_bytes(
         "optimizer state": 8 * (largest if settings.offload_optimizer else learning),
         # The sum so far, and one micro-batch's. Policy and critic take turns.
         "gradients": 2 * 4 * _values(policy, mesh),
-        **_activations(model, mesh, width, settings.remat, itemsize),
     }
+
+
+class Budget(NamedTuple):
+    """Spends the `room` that the state leaves on each device, wherever the settings leave the choice open."""
+
+    model: Architecture
+    mesh: MeshShape
+    settings: TrainerSettings
+    room: int
+    platform: str
+    fused: bool
+
+    def activations(self, width: int, remat: str) -> dict[str, int]:
+        """An estimate of what one micro-batch of `width` tokens takes at the peak of its backward pass."""
+        model, mesh, itemsize = self.model, self.mesh, 4 if self.platform == "cpu" else 2
+        tokens, heads = width // mesh.context, model.num_attention_heads // mesh.tensor
+        queries, keys = heads * model.head_dim, model.num_key_value_heads * model.head_dim // mesh.tensor
+        mlp, vocabulary = model.intermediate_size // mesh.tensor, model.vocab_size // mesh.tensor
+        products = tokens * itemsize * (2 * queries + 2 * keys + 2 * mlp + model.hidden_size)
+        scores = 0 if self.fused else tokens * width * heads * 4
+        # Splash attention reads its mask as 32-bit numbers, in three orders.
+        mask = tokens * width * (0 if self.platform == "gpu" else 12) if self.fused else tokens * width
+        whole_layer = 3 * products + tokens * model.hidden_size * 4 * 6 + 2 * scores
+        kept = {"full": 0, "matmuls": products, "none": whole_layer}[remat] + tokens * model.hidden_size * itemsize
+        layer_weights = model.hidden_size * (2 * queries + 2 * keys + 3 * mlp) * (itemsize + 4)
+        head = vocabulary * (model.hidden_size * (itemsize + 4) + head_chunk(tokens) * 4 * 2)
+        return {
+            "activations kept for the backward pass": kept * model.num_hidden_layers,
+            "the layer or the head at work": max(whole_layer + scores + layer_weights, head) + mask,
+        }
+
+    def _fits(self, width: int, remat: str) -> bool:
+        return sum(self.activations(width, remat).values()) * MARGIN <= self.room
+
+    def remat(self, width: int) -> str:
+        """What "none" would keep besides is cheaper to compute again than to store."""
+        if self.settings.remat != "auto":
+            return self.settings.remat
+        return "matmuls" if self._fits(width, "matmuls") else "full"
+
+    def width(self) -> int:
+        """Without a kernel, wide rows cost more than they save. With one, keeping the products comes before width."""
+        if self.settings.tokens_per_microbatch or not self.fused:
+            return self.settings.tokens_per_microbatch or LEAST_WIDTH
+        remat = self.remat(4 * LEAST_WIDTH)
+        return LEAST_WIDTH * next((n for n in (16, 8, 4, 2) if self._fits(n * LEAST_WIDTH, remat)), 1)

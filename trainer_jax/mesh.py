@@ -1,13 +1,17 @@
 """Which meshes fit a model, and the one table that maps logical axes onto them. Importing this needs no JAX."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from bridge.architecture import Architecture
 from bridge.errors import UserError
-from trainer_jax.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    from bridge.architecture import Architecture
+    from trainer_jax.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +25,8 @@ MESH_AXES = {
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
+# A width of rows that is chosen by the memory is a multiple of this.
+LEAST_WIDTH = 1024
 
 
 class MeshShape(NamedTuple):
@@ -68,7 +74,7 @@ def _shapes(most: int, axes: int) -> Iterator[tuple[int, ...]]:
 
 def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, use_all: bool = False) -> MeshShape:
     """`fsdp` takes the devices that the other axes leave, as far as the model allows."""
-    asked, limits = settings.mesh, (model, settings.tokens_per_microbatch, devices, use_all)
+    asked, limits = settings.mesh, (model, settings.tokens_per_microbatch or LEAST_WIDTH, devices, use_all)
     rest = max(1, devices // (asked.data * asked.context * asked.tensor))
     shapes = [
         MeshShape(asked.data, n, asked.context, asked.tensor)

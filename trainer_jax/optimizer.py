@@ -1,20 +1,24 @@
 """AdamW, one parameter at a time, so that its state can wait in host memory."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.sharding import Mesh
-from jaxtyping import Array
 
 from bridge.names import Parameter
 from trainer_jax.decoder import Params
-from trainer_jax.settings import TrainerSettings
 from trainer_jax.sharding import sharding
+
+if TYPE_CHECKING:
+    from trainer_jax.settings import TrainerSettings
 
 SCHEDULES = {
     "constant": lambda progress: 1.0,
@@ -82,6 +86,7 @@ class Optimizer:
             mu, nu = (jax.device_put(state[moment].pop(name), layout) for moment in ("mu", "nu"))
             weight, mu, nu = _update(constants, params[name], mu, nu, gradient.pop(name), state["count"], scale, rate)
             params[name] = jax.device_put(weight, layout)
-            # Waiting keeps no more than one parameter's moments on the device.
-            state["mu"][name], state["nu"][name] = jax.block_until_ready(jax.device_put((mu, nu), at_rest))
+            state["mu"][name], state["nu"][name] = moments = jax.device_put((mu, nu), at_rest)
+            if settings.offload_optimizer:  # Waiting keeps no more than one parameter's moments on the device.
+                jax.block_until_ready(moments)
         state["count"] = state["count"] + 1

@@ -5,16 +5,39 @@ of the separate sequences.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer_jax.credit import Item
-
-T = TypeVar("T")
 # For the items in a micro-batch, by their number: the row and the columns of the response.
 Places = dict[int, tuple[int, slice]]
+# A step's last micro-batch may be some quarters of the usual width, if a quarter is at least this.
+NARROWEST = 128
+
+
+@dataclass
+class Item:
+    """A sample up to its last trained token. What follows may be a tool's reply of any length, and changes nothing."""
+
+    tokens: list[int]
+    columns: dict[str, np.ndarray]
+    """Each has a value for each response token. `mask` is always there."""
+    episode: int = 0
+    group: int | None = None
+    position: int = 0
+    """Among the step's scored samples."""
+    idle: bool = False
+    """It adds nothing to the policy's gradient, and counts only in the normalisation."""
+
+    @property
+    def length(self) -> int:
+        return len(self.columns["mask"])
+
+    @property
+    def trained(self) -> int:
+        return int(np.count_nonzero(self.columns["mask"]))
 
 
 class Microbatch(NamedTuple):
@@ -22,16 +45,37 @@ class Microbatch(NamedTuple):
 
     tokens: Any
     positions: Any
-    segments: Any  # Tells a row's prompts apart, from 1. Padding is 0.
-    branches: Any  # Tells a prompt's responses apart, from 1. The prompt itself is 0.
+    ends: Any  # A token is seen from its own column up to this one, exclusive. Padding is seen by itself alone.
     targets: Any
     columns: dict[str, Any]  # The items', and zero for each token that is not trained.
 
 
 class _Segment(NamedTuple):
     stem: tuple[int, ...]  # The prompt but for its last token, which each response reads to predict its first.
-    items: list[tuple[int, Item]]
-    length: int
+    items: list[tuple[int, Item]]  # The longest first.
+
+    @property
+    def length(self) -> int:
+        return len(self.stem) + sum(item.length for _, item in self.items)
+
+    @property
+    def least(self) -> int:
+        """The narrowest row that takes any one of its responses."""
+        return len(self.stem) + self.items[0][1].length
+
+    def split(self, room: int) -> tuple["_Segment", "_Segment"]:
+        """What fits into `room`, and the rest."""
+        taken, rest, room = _Segment(self.stem, []), _Segment(self.stem, []), room - len(self.stem)
+        for numbered in self.items:
+            fits = numbered[1].length <= room
+            (taken if fits else rest).items.append(numbered)
+            room -= fits * numbered[1].length
+        return taken, rest
+
+
+class _Row(NamedTuple):
+    width: int
+    segments: list[_Segment]
 
 
 def row_width(length: int, tokens_per_row: int) -> int:
@@ -39,67 +83,82 @@ def row_width(length: int, tokens_per_row: int) -> int:
     return tokens_per_row << (-(-length // tokens_per_row) - 1).bit_length()
 
 
-def _first_fit(items: Sequence[T], size: Callable[[T], int], taken: int, tokens_per_row: int) -> list[list[T]]:
-    """Fill rows that each begin with `taken` tokens. A row's first item sets its width, so the widest come first."""
-    rows: list[list[T]] = []
-    room = np.zeros(len(items), int)
-    for item in sorted(items, key=size, reverse=True):
-        row = int((room >= size(item)).argmax())
-        if room[row] < size(item):
-            row = len(rows)
-            rows.append([])
-            room[row] = row_width(taken + size(item), tokens_per_row) - taken
-        rows[row].append(item)
-        room[row] -= size(item)
+def _groups(numbered: Iterable[tuple[int, Item]]) -> list[_Segment]:
+    by_stem = defaultdict(list)
+    for number, item in sorted(numbered, key=lambda each: -each[1].length):
+        by_stem[tuple(item.tokens[: -item.length - 1])].append((number, item))
+    return [_Segment(stem, items) for stem, items in by_stem.items()]
+
+
+def _rows(groups: Sequence[_Segment], tokens_per_row: int) -> list[_Row]:
+    """The widest first. A group that fits nowhere whole is split, and each part has its own copy of the prompt."""
+    rows: list[_Row] = []
+    room = np.zeros(sum(len(group.items) for group in groups), int)
+    for rest in sorted(groups, key=lambda group: (row_width(group.least, tokens_per_row), group.length), reverse=True):
+        while rest.items:
+            whole = room[: len(rows) + 1] >= rest.length
+            row = int((whole if whole.any() else room[: len(rows) + 1]).argmax())
+            part, left = rest.split(int(room[row]))
+            # A gap is left for smaller groups if the copy would be most of what it took.
+            if left.items and part.length <= 2 * len(part.stem):
+                rows.append(_Row(row_width(rest.least, tokens_per_row), []))
+                room[row := len(rows) - 1] = rows[-1].width
+                part, left = rest.split(rows[-1].width)
+            rows[row].segments.append(part)
+            room[row] -= part.length
+            rest = left
+    return sorted(rows, key=lambda row: -row.width)
+
+
+def _narrowed(rows: list[_Row], count: int, widths: Iterable[int]) -> list[_Row]:
+    """The same items in at most `count` rows, of the first of `widths` that holds them."""
+    groups = _groups(numbered for row in rows for segment in row.segments for numbered in segment.items)
+    for width in widths:
+        if all(group.least <= width for group in groups) and len(narrow := _rows(groups, width)) <= count:
+            return narrow
     return rows
 
 
-def _segments(items: Iterable[Item], tokens_per_row: int) -> list[_Segment]:
-    """A group that outgrows a row is split, and each part has its own copy of the prompt."""
-    by_stem = defaultdict(list)
-    for number, item in enumerate(items):
-        by_stem[tuple(item.tokens[: -item.length - 1])].append((number, item))
-    return [
-        _Segment(stem, part, len(stem) + sum(item.length for _, item in part))
-        for stem, group in by_stem.items()
-        for part in _first_fit(group, lambda numbered: numbered[1].length, len(stem), tokens_per_row)
-    ]
-
-
-def _balanced(rows: list[list[_Segment]], count: int, width: int) -> list[list[_Segment]]:
+def _balanced(rows: list[_Row], count: int) -> list[list[_Segment]]:
     """The same segments, each on the emptiest of `count` rows. If they then overflow, the rows stay as they were."""
     spread: list[list[_Segment]] = [[] for _ in range(count)]
     loads = np.zeros(count, int)
-    for segment in sorted((segment for row in rows for segment in row), key=lambda s: s.length, reverse=True):
+    for segment in sorted((segment for row in rows for segment in row.segments), key=lambda s: -s.length):
         spread[row := int(loads.argmin())].append(segment)
         loads[row] += segment.length
-    return spread if loads.max() <= width else rows
+    return spread if loads.max() <= rows[0].width else [row.segments for row in rows]
 
 
 def _write_row(batch: Microbatch, places: Places, row: int, segments: Iterable[_Segment]) -> None:
     end = 0
-    for number, segment in enumerate(segments, 1):
+    for segment in segments:
         stem = len(segment.stem)
-        batch.segments[row, end : end + segment.length] = number
-        batch.tokens[row, end : end + stem], batch.positions[row, end : end + stem] = segment.stem, np.arange(stem)
+        at = row, slice(end, end + stem)
+        batch.tokens[at], batch.positions[at], batch.ends[at] = segment.stem, np.arange(stem), end + segment.length
         end += stem
-        for branch, (index, item) in enumerate(segment.items, 1):
+        for index, item in segment.items:
             at = places[index] = (row, slice(end, end := end + item.length))
             batch.tokens[at], batch.targets[at] = item.tokens[stem:-1], item.tokens[stem + 1 :]
-            batch.positions[at], batch.branches[at] = stem + np.arange(item.length), branch
+            batch.positions[at], batch.ends[at] = stem + np.arange(item.length), end
             # What a masked token's logprob holds is arbitrary, and must not reach the loss.
             for name, column in batch.columns.items():
                 column[at] = np.where(item.columns["mask"], item.columns[name], 0)
 
 
 def pack(
-    items: Sequence[Item], rows_per_batch: int, tokens_per_row: int, columns: Iterable[str] = ()
+    items: Sequence[Item], rows_per_batch: int, tokens_per_row: int, columns: Iterable[str] = (), multiple: int = 1
 ) -> Iterator[tuple[Microbatch, Places]]:
-    rows = _first_fit(_segments(items, tokens_per_row), lambda segment: segment.length, 0, tokens_per_row)
+    """Every width is a `multiple`, as `tokens_per_row` must be."""
+    rows = _rows(_groups(enumerate(items)), tokens_per_row)
+    step = -(-max(tokens_per_row // 4, NARROWEST) // multiple) * multiple
     for first in range(0, len(rows), rows_per_batch):
-        shape = rows_per_batch, row_width(rows[first][0].length, tokens_per_row)
-        integers: Any = np.zeros((5, *shape), np.int32)
+        own = rows[first : first + rows_per_batch]
+        if first + rows_per_batch >= len(rows):
+            own = _narrowed(own, rows_per_batch, range(step, tokens_per_row, step))
+        shape = rows_per_batch, own[0].width
+        integers: Any = np.zeros((4, *shape), np.int32)
         batch, places = Microbatch._make([*integers, {name: np.zeros(shape, np.float32) for name in columns}]), Places()
-        for row, segments in enumerate(_balanced(rows[first : first + rows_per_batch], *shape)):
+        batch.ends[:] = np.arange(shape[1]) + 1
+        for row, segments in enumerate(_balanced(own, rows_per_batch)):
             _write_row(batch, places, row, segments)
         yield batch, places

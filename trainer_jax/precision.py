@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax import Array
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,14 +1,20 @@
 """Rotary position embeddings: plain, llama3 and YaRN."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jax import Array
 
-from bridge.architecture import Rope
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
 
-Rotation = tuple[Float[Array, "rows tokens 1 half"], Float[Array, "rows tokens 1 half"]]
+    from bridge.architecture import Rope
+
+Rotation = tuple[Array, Array]  # Cosines and sines, each [rows, tokens, 1, half].
 
 
 def _llama3_slowing(rope: Rope, frequencies: Float[np.ndarray, "half"]) -> Float[np.ndarray, "half"]:

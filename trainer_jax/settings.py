@@ -118,11 +118,14 @@ class TrainerSettings(Section):
     max_grad_norm: PositiveFloat = 1.0
     """A gradient with a greater global norm is scaled down to it."""
 
-    tokens_per_microbatch: PositiveInt = 1024
-    """For each data-parallel replica. It trades speed against memory and never changes the gradient."""
+    tokens_per_microbatch: PositiveInt | None = None
+    """For each data-parallel replica. It never changes the gradient. By default the memory decides."""
 
-    remat: Literal["full", "matmuls", "none"] = "full"
-    """What the backward pass computes again: each whole layer, all but its projections, or nothing."""
+    remat: Literal["auto", "full", "matmuls", "none"] = "auto"
+    """What the backward pass computes again: each whole layer, all but its products, or nothing."""
+
+    fused_attention: bool = True
+    """Use a kernel on GPUs and TPUs, once it has matched the plain formula there."""
 
     offload_optimizer: bool = False
     """Keep Adam's moments in host memory."""

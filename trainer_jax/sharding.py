@@ -1,22 +1,31 @@
 """Lays the devices out as a mesh, and arrays on it."""
 
-from typing import Any
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bridge.architecture import Architecture
 from bridge.errors import UserError
 from trainer_jax.mesh import MESH_AXES, MeshShape, choose_mesh
-from trainer_jax.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    from bridge.architecture import Architecture
+    from trainer_jax.settings import TrainerSettings
 
 
 def make_mesh(settings: TrainerSettings, model: Architecture) -> Mesh:
-    shape = choose_mesh(settings, model, jax.device_count(), use_all=jax.process_count() > 1)
-    devices = sorted(jax.devices(), key=lambda device: device.process_index)[: shape.size]
-    if devices[0].platform != "tpu" or shape.size < jax.device_count():
+    return arrange(choose_mesh(settings, model, jax.device_count(), use_all=jax.process_count() > 1), jax.devices())
+
+
+def arrange(shape: MeshShape, available: Sequence[Any]) -> Mesh:
+    devices = sorted(available, key=lambda device: device.process_index)[: shape.size]
+    if devices[0].platform != "tpu" or shape.size < len(available):
         return Mesh(np.reshape(devices, shape), MeshShape._fields)  # The last axes stay within a host.
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
@@ -29,9 +38,20 @@ def make_mesh(settings: TrainerSettings, model: Architecture) -> Mesh:
     )
 
 
+def device_memory() -> int:
+    """What JAX may use of each device. CPU devices share half of the host's memory."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return int(statistics["bytes_limit"])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * jax.local_device_count())
+
+
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
     """For an array whose leading axes are `axes`. With none, every device has all of it."""
     return NamedSharding(mesh, PartitionSpec(*(MESH_AXES.get(axis or "") for axis in axes)))
+
+
+def laid_out(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, sharding(mesh, *axes))
 
 
 def place(array: np.ndarray, layout: NamedSharding) -> Any:

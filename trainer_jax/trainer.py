@@ -16,20 +16,22 @@ from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
 from bridge.names import HEAD, adapter_table, value_head
 from rollout.sample import Sample
-from trainer_jax import credit, losses
-from trainer_jax.advantages import ADVANTAGES, Advantage
+from trainer_jax import credit, hosts, losses
+from trainer_jax.advantages import ADVANTAGES, Advantage, Scored
 from trainer_jax.algorithms import AlgorithmSettings
-from trainer_jax.credit import Item
+from trainer_jax.attention.choice import first_correct, kernels_for
+from trainer_jax.attention.kernel import Kernel
 from trainer_jax.decoder import Decoder, Params
 from trainer_jax.learner import Learner, Totals
 from trainer_jax.loading import load
-from trainer_jax.memory import ADVICE
+from trainer_jax.memory import ADVICE, Budget, state_bytes
+from trainer_jax.mesh import MeshShape
 from trainer_jax.metrics import step_metrics
 from trainer_jax.optimizer import rate_share
-from trainer_jax.packing import Microbatch
+from trainer_jax.packing import Item, Microbatch
 from trainer_jax.precision import Precision
 from trainer_jax.settings import LoraSettings, TrainerSettings
-from trainer_jax.sharding import make_mesh
+from trainer_jax.sharding import device_memory, make_mesh
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Recipe:
     seed: int = 0
     advantage: Advantage | None = None  # These two are plugins.
     loss: losses.Loss | None = None
+    kernels: Sequence[Kernel] | None = None  # To try for attention, in place of those for the devices.
 
 
 @contextmanager
@@ -61,6 +64,11 @@ def explaining_memory() -> Iterator[None]:
         raise UserError(f"The trainer ran out of memory. {ADVICE} `tandem check` can show the needs. {cause}") from None
 
 
+def _record(items: Sequence[Item], column: str, scores: Sequence[np.ndarray]) -> None:
+    for item, own in zip(items, scores, strict=True):
+        item.columns.setdefault(column, own)
+
+
 class Trainer:
     @explaining_memory()
     def __init__(self, folder: ModelFolder, recipe: Recipe, resume_from: Checkpoint | None = None) -> None:
@@ -72,13 +80,22 @@ class Trainer:
         )
         self._recipe, self._algorithm = recipe, recipe.algorithm.filled()
         self.mesh, table = make_mesh(settings, model), folder.checked_table()
+        platform = self.mesh.devices.flat[0].platform
+        kernels = (recipe.kernels or kernels_for(platform)) if settings.fused_attention else []
+        self.kernel = first_correct(kernels, self.mesh, model, precision.compute)
+        shape, capacity = MeshShape(**self.mesh.shape), device_memory()
+        state = state_bytes(model, shape, settings, self._algorithm, lora or LoraSettings())
+        room = (min(hosts.gather(capacity)) if hosts.several() else capacity) - sum(state.values())
+        budget = Budget(model, shape, settings, room, platform, fused=self.kernel is not None)
+        self.width = budget.width()
         self.decoder = partial(
             Decoder,
             model=model,
             precision=precision,
             mesh=self.mesh,
-            remat=settings.remat,
+            remat=budget.remat,
             lora_scale=lora.scale if lora else 0,
+            kernel=self.kernel,
         )
         base: Params = {}
         if lora:
@@ -91,11 +108,11 @@ class Trainer:
         )
 
         terms = partial(losses.policy_terms, recipe.loss or losses.LOSSES[self._algorithm.loss], self._algorithm)
-        self.policy, self.critic = Learner(table, base, self._log_probs, terms, self.mesh, settings), None
+        self.policy, self.critic = Learner(table, base, self._log_probs, terms, self.mesh, settings, self.width), None
         if self._algorithm.advantage == "gae":
             rows = [*(row for row in table if row.pattern != HEAD), value_head(model)]
             terms = partial(losses.critic_terms, self._algorithm)
-            self.critic = Learner(rows, base, self._values, terms, self.mesh, settings)
+            self.critic = Learner(rows, base, self._values, terms, self.mesh, settings, self.width)
         for prefix, learner in self._learners().items():
             if resume_from and resume_from.has(f"{prefix}params"):
                 learner.params = resume_from.restore(f"{prefix}params", learner.layout)
@@ -118,51 +135,50 @@ class Trainer:
         return trees
 
     def _log_probs(self, params: Params, frozen: Params, batch: Microbatch) -> Any:
-        model = self.decoder(params, frozen)
-        hidden = model(batch.tokens, batch.positions, batch.segments, batch.branches)
-        with_gradient = bool(self._algorithm.entropy_weight or self._recipe.loss)
-        return model.log_probs(hidden, batch.targets, self._recipe.temperature, with_gradient)
+        entropy_learns = bool(self._algorithm.entropy_weight or self._recipe.loss)
+        return self.decoder(params, frozen).log_probs(batch, self._recipe.temperature, entropy_learns)
 
     def _values(self, params: Params, frozen: Params, batch: Microbatch) -> Any:
-        model = self.decoder(params, frozen)
-        return (model.values(model(batch.tokens, batch.positions, batch.segments, batch.branches)),)
+        return (self.decoder(params, frozen).values(batch),)
 
-    def prepare(self, samples: Sequence[Sample]) -> list[Item]:
+    def prepare(self, step: Sequence[Scored]) -> list[Item]:
         """All that is fixed before the step's first update."""
-        algorithm, step = self._algorithm, credit.scored_samples(samples)
-        items = credit.trained_items(step)
-
-        def record(column: str, scores: Sequence[np.ndarray]) -> None:
-            for item, own in zip(items, scores, strict=True):
-                item.columns.setdefault(column, own)
-
-        if algorithm.correction != "none" or not all("sampler" in item.columns for item in items):
-            record("old", old := self.policy.forward(items))
-            record("sampler", old)
-        if algorithm.kl_weight:
-            record("reference", self.policy.forward(items, self._reference))
+        algorithm, items = self._algorithm, credit.trained_items(step)
+        if not items:
+            return items
         if self.critic:
-            record("value", self.critic.forward(items))
-        if items:
-            credit.assign_advantages(items, step, self._recipe.advantage or ADVANTAGES[algorithm.advantage], algorithm)
+            _record(items, "value", self.critic.forward(items))
+        credit.assign_advantages(items, step, self._recipe.advantage or ADVANTAGES[algorithm.advantage], algorithm)
+        # Only the built-in losses are known to be zero wherever the advantage is.
+        if not (algorithm.kl_weight or algorithm.entropy_weight or algorithm.distill_weight or self._recipe.loss):
+            credit.mark_idle(items, algorithm.minibatches)
+        active = [item for item in items if not item.idle]
+        if algorithm.correction != "none" or not all("sampler" in item.columns for item in active):
+            _record(active, "old", old := self.policy.forward(active))
+            _record(active, "sampler", old)
+        if algorithm.kl_weight:
+            _record(active, "reference", self.policy.forward(active, self._reference))
+        if algorithm.distill_weight:
+            credit.add_teacher(active, step, algorithm.distill_weight)
         return items
 
     def _weighted(self, items: Sequence[Item]) -> Sequence[Item]:
-        algorithm = self._algorithm
+        """Those that the policy's passes need."""
+        algorithm, active = self._algorithm, [item for item in items if not item.idle]
         credit.assign_weights(items, algorithm.normalisation, self._recipe.max_new_tokens)
         if algorithm.loss == "episode_clip":
             old = "sampler" if algorithm.correction == "none" else "old"
-            credit.assign_episode_ratios(items, self.policy.forward(items), old)
-        return items
+            credit.assign_episode_ratios(active, self.policy.forward(active), old)
+        return active
 
     def gradient(self, samples: Sequence[Sample]) -> Totals:
         """The policy's, over the whole batch."""
-        return self.policy.gradient(self._weighted(self.prepare(samples)))
+        return self.policy.gradient(self._weighted(self.prepare(credit.scored_samples(samples))))
 
     @explaining_memory()
     def step(self, samples: Sequence[Sample], step: int = 1) -> dict[str, Any]:
         """An update is skipped if there is nothing to train on, or anything in it is not finite."""
-        algorithm, items = self._algorithm, self.prepare(samples)
+        algorithm, items = self._algorithm, self.prepare(scored := credit.scored_samples(samples))
         share = rate_share(self._recipe.settings, step, self._recipe.last_step)
         warming_up = self.critic and step <= algorithm.critic_warmup_steps
         rate = None if warming_up else share * self._recipe.settings.learning_rate
@@ -174,4 +190,4 @@ class Trainer:
             policy.append(self.policy.learn(self._weighted(part), rate))
         if not parts or any(update["skipped"] for update in (*policy, *critic)):
             log.warning("An update was skipped: %s.", "it is not finite" if parts else "the step has no scored tokens")
-        return step_metrics(samples, items, parts, policy, critic) | {"learning_rate": rate or 0.0}
+        return step_metrics(scored, items, parts, policy, critic) | {"learning_rate": rate or 0.0}

@@ -15,6 +15,7 @@ from tests import models
 from tests.e2e.conftest import whole
 from tests.processes import Command, assert_learnt, read_lines, write_project
 from trainer_jax.algorithms import AlgorithmSettings
+from trainer_jax.credit import scored_samples
 from trainer_jax.precision import Precision
 from trainer_jax.settings import TrainerSettings
 from trainer_jax.trainer import Recipe, Trainer
@@ -117,7 +118,7 @@ def test_the_importance_ratio_of_real_samples_is_one_and_their_stop_tokens_are_t
         TrainerSettings(mesh={"fsdp": 1}), AlgorithmSettings(), Precision("bfloat16", "float32"), None, temperature
     )
     trainer = Trainer(ModelFolder(served.model), recipe)
-    items = trainer.prepare(samples)
+    items = trainer.prepare(scored_samples(samples))
     ratios = np.exp(
         np.concatenate(trainer.policy.forward(items)) - np.concatenate([s.rollout_log_probs for s in samples])
     )

@@ -12,6 +12,7 @@ from tests.trainer_jax import formulas
 from tests.trainer_jax.formulas import assert_same, by_tensor, clip, episodes_of, gradient_of, over_tokens
 from trainer_jax import losses
 from trainer_jax.algorithms import ALGORITHMS, AlgorithmSettings
+from trainer_jax.credit import scored_samples
 from trainer_jax.optimizer import rate_share
 from trainer_jax.publishing import own_weights
 from trainer_jax.settings import TrainerSettings
@@ -75,7 +76,10 @@ def test_ppo_takes_gae_from_a_critic_that_skips_masked_tokens_and_knows_no_tempe
         episode.gae = torch.stack([(deltas[t:] * (gamma * decay) ** (steps[t:] - t)).sum() for t in steps])
     assert_matches(trainer.gradient(samples), over_tokens(clip(e.ratio, e.gae) for e in episodes))
 
-    items, head = trainer._weighted(trainer.prepare(samples)), set_head()  # The critic has moved within the batch.
+    items, head = (
+        trainer._weighted(trainer.prepare(scored_samples(samples))),
+        set_head(),
+    )  # The critic has moved within the batch.
     totals, errors = trainer.critic.gradient(items), []
     for e in episodes:
         new, returns = values(e, head), e.gae + e.old

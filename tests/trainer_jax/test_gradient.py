@@ -8,7 +8,8 @@ import torch
 
 from rollout import Sample
 from tests import models
-from tests.trainer_jax.formulas import assert_same, by_tensor, loss_of
+from tests.trainer_jax.formulas import assert_same, by_tensor, gradient_of, loss_of
+from trainer_jax.credit import scored_samples
 from trainer_jax.publishing import own_weights
 
 
@@ -49,7 +50,7 @@ def trainer(make_trainer):
         ({"fsdp": 4}, 128, "full"),
         ({"fsdp": 4}, 512, "full"),  # One device has most of the step, and one has nothing but padding.
         ({"fsdp": 1}, 32, "none"),
-        ({"fsdp": 1, "tensor": 2, "context": 2}, 640, "full"),  # The head has two chunks on each device.
+        ({"fsdp": 1, "tensor": 2, "context": 2}, 640, "full"),
         ({"fsdp": 2, "tensor": 2, "context": 2}, 128, "matmuls"),
         ({"data": 2, "fsdp": 2}, 128, "full"),
     ],
@@ -78,6 +79,34 @@ def test_what_masked_and_unscored_samples_hold_never_reaches_the_gradient(traine
         sample.rollout_log_probs = [value if trained else math.nan for value, trained in pairs]
     dirty.append(Sample(group_index=0, tokens=[1, 2, 3], response_length=2, rollout_log_probs=[-1, -1], reward=None))
     assert_same(trainer.gradient(dirty).gradient, trainer.gradient(clean).gradient)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "dppo", "gspo"])
+def test_a_group_without_advantages_skips_the_passes_and_still_counts(tiny, make_trainer, make_samples, algorithm):
+    trainer, samples, model = make_trainer(algorithm=algorithm), make_samples(noise=1e-4), models.reference(tiny())
+    for sample in samples[4:8]:
+        sample.reward = 0.35
+    expected = gradient_of(loss_of(model, samples, algorithm), model)
+    for sample in samples[4:8]:  # Any pass over these would show.
+        sample.rollout_log_probs = [math.nan] * sample.response_length
+    assert_same(by_tensor(trainer.gradient(samples).gradient, tiny()), expected)
+
+
+def test_a_step_without_any_advantage_still_measures_the_gap_and_moves_adam(make_trainer, make_samples):
+    trainer, samples = make_trainer(algorithm={"name": "grpo", "minibatches": 3}), make_samples(noise=0)
+    for sample in samples:
+        sample.reward = 1
+    line = trainer.step(samples)
+    assert (line["grad_norm"], line["skipped"], line["logprob_gap"] < 1e-4) == (0, False, True)
+    assert (trainer.state["optimizer"]["count"], line["trained_tokens"]) == (3, sum(sum(s.loss_mask) for s in samples))
+
+
+@pytest.mark.parametrize("term", ["entropy_weight", "kl_weight"])
+def test_no_group_is_skipped_when_another_term_needs_it(make_trainer, make_samples, term):
+    for sample in (samples := make_samples()):
+        sample.reward = 1
+    trainer = make_trainer(algorithm={"name": "grpo", term: 0.1})
+    assert [item.idle for item in trainer.prepare(scored_samples(samples))] == [False] * 12
 
 
 def test_an_enormous_ratio_leaves_the_gradient_finite(trainer, make_samples):

@@ -2,13 +2,15 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.shapes import PUBLISHED
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
 from bridge.names import parameter_table
 from trainer_jax.algorithms import AlgorithmSettings
+from trainer_jax.credit import scored_samples
 from trainer_jax.decoder import REMAT, Decoder
-from trainer_jax.memory import device_bytes
+from trainer_jax.memory import GIB, Budget, state_bytes
 from trainer_jax.mesh import MeshShape, choose_mesh
 from trainer_jax.precision import Precision
 from trainer_jax.settings import LoraSettings, TrainerSettings
@@ -28,8 +30,8 @@ def bytes_on_first_device(tree, kind="device"):
 @pytest.mark.parametrize(("algorithm", "lora"), [({"name": "ppo", "kl_weight": 1}, None), ({}, {"rank": 4})])
 def test_the_planned_state_is_what_a_device_holds(make_trainer, model, algorithm, lora):
     trainer = make_trainer(algorithm=algorithm, lora=lora, mesh={"fsdp": 2, "tensor": 2, "context": 2})
-    settings = TrainerSettings(), AlgorithmSettings(**algorithm), LoraSettings(**lora or {})
-    needs = device_bytes(model, MeshShape(1, 2, 2, 2), *settings, width=128)
+    settings = TrainerSettings(), AlgorithmSettings(**algorithm).filled(), LoraSettings(**lora or {})
+    needs = state_bytes(model, MeshShape(1, 2, 2, 2), *settings)
     held = {part: [tree for name, tree in trainer.state.items() if part in name] for part in ("params", "optimizer")}
     assert needs["master weights"] == bytes_on_first_device(held["params"])
     assert needs["optimizer state"] == bytes_on_first_device(held["optimizer"])
@@ -52,20 +54,32 @@ def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compi
     compiled = []
     for remat in ("full", "matmuls", "none"):
         trainer = make_trainer(remat=remat, tokens_per_microbatch=1024)
-        policy, items = trainer.policy, trainer._weighted(trainer.prepare(make_samples()))
-        [(batch, _)] = policy._batches(items, sorted(items[0].columns))
+        policy, items = trainer.policy, trainer._weighted(trainer.prepare(scored_samples(make_samples())))
+        batch, _ = next(policy._batches(items * 9, sorted(items[0].columns)))
+        assert batch.tokens.shape == (1, 1024)
         program = policy._accumulate.lower(policy.params, {}, policy.params, batch).compile()
         compiled.append(program.memory_analysis().temp_size_in_bytes)
-        needs = device_bytes(
-            model, MeshShape(1, 1, 1, 1), TrainerSettings(remat=remat), AlgorithmSettings(), LoraSettings(), 1024, 4
-        )
-        assert 0.7 < (sum(list(needs.values())[-2:]) + needs["gradients"] / 2) / compiled[-1] < 1.5
+        needs = Budget(model, MeshShape(1, 1, 1, 1), TrainerSettings(), 0, "cpu", False).activations(1024, remat)
+        assert 0.7 < (sum(needs.values()) + bytes_on_first_device(policy.params)) / compiled[-1] < 1.5
     assert compiled[0] < compiled[1] < compiled[2]
+
+
+def test_with_less_memory_rows_narrow_and_then_layers_are_computed_again():
+    def chosen(room, fused=True, **settings):
+        model, mesh = read_architecture(PUBLISHED["Qwen3-1.7B"]), MeshShape(1, 1, 1, 1)
+        budget = Budget(model, mesh, TrainerSettings(**settings), room * GIB, "gpu", fused)
+        return budget.width(), budget.remat(budget.width()), budget.remat(2**17)
+
+    assert chosen(60) == (16384, "matmuls", "full")
+    assert chosen(20) == (8192, "matmuls", "full")
+    assert chosen(8)[1:] == ("full", "full")
+    assert chosen(60, fused=False)[:2] == (1024, "matmuls")
+    assert chosen(1, tokens_per_microbatch=3000, remat="none") == (3000, "none", "none")
 
 
 def test_running_out_of_memory_names_the_settings_to_change(make_trainer, make_samples):
     with pytest.raises(UserError, match=r"ran out of memory\. Lower trainer\.tokens_per_microbatch"):
-        make_trainer(tokens_per_microbatch=2**22).step(make_samples())
+        make_trainer(tokens_per_microbatch=2**24).step(make_samples())
 
 
 @pytest.mark.parametrize(
@@ -93,7 +107,9 @@ def test_no_device_keeps_the_gathered_weights_of_every_layer(model, remat):
     params = {row.name: jax.ShapeDtypeStruct(row.shape, "float32", sharding=sharding(mesh, *row.axes)) for row in table}
 
     def total(params):
-        return Decoder(params, {}, deep, Precision("bfloat16", "float32"), mesh, remat)(*np.ones((4, 8, 8), int)).sum()
+        return Decoder(params, {}, deep, Precision("bfloat16", "float32"), mesh, lambda _: remat)(
+            *np.ones((3, 8, 8), int)
+        ).sum()
 
     program = jax.jit(jax.grad(total), out_shardings={n: p.sharding for n, p in params.items()}).lower(params).compile()
     assert program.memory_analysis().temp_size_in_bytes < sum(4 * like.size for like in params.values()) / 4

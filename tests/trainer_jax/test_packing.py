@@ -1,9 +1,13 @@
+from unittest.mock import patch
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.workloads import uneven_responses
 from trainer_jax import packing
-from trainer_jax.credit import Item
+from trainer_jax.packing import Item
 
 
 def item(prompt, response, advantage=1.0):
@@ -20,12 +24,7 @@ def predictions(batches):
     """For each trained column: its advantage, the tokens that it can see, and its target."""
     for batch in batches:
         for row, column in zip(*np.nonzero(batch.columns["mask"]), strict=True):
-            segment, branch = batch.segments[row, column], batch.branches[row, column]
-            seen = [
-                at
-                for at in range(column + 1)
-                if batch.segments[row, at] == segment and batch.branches[row, at] in (0, branch)
-            ]
+            seen = [at for at in range(column + 1) if column < batch.ends[row, at]]
             assert batch.positions[row, seen].tolist() == list(range(len(seen)))
             yield batch.columns["advantage"][row, column], batch.tokens[row, seen].tolist(), batch.targets[row, column]
 
@@ -38,10 +37,12 @@ TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=20)
     st.lists(st.tuples(TOKENS, st.lists(TOKENS, min_size=1, max_size=4)), max_size=5),
     st.integers(1, 4),
     st.integers(1, 40),
+    st.integers(1, 40),
 )
-def test_every_response_token_is_predicted_once_from_its_own_context(groups, rows, width):
+def test_every_response_token_is_predicted_once_from_its_own_context(groups, rows, width, narrowest):
     pairs = [(prompt, response) for prompt, responses in groups for response in responses]
-    batches = list(pack([item(*pair, advantage=number) for number, pair in enumerate(pairs)], rows, width))
+    with patch.object(packing, "NARROWEST", narrowest):
+        batches = list(pack([item(*pair, advantage=number) for number, pair in enumerate(pairs)], rows, width))
     expected = [
         (number, prompt + response[:at], token)
         for number, (prompt, response) in enumerate(pairs)
@@ -52,15 +53,15 @@ def test_every_response_token_is_predicted_once_from_its_own_context(groups, row
 
 
 def test_a_group_holds_its_prompt_once():
-    [batch] = pack([item(range(100), [7, 8, 9]) for _ in range(8)], 1, 128)
-    assert np.count_nonzero(batch.segments) == 99 + 8 * 3
+    [batch] = pack([item(range(1, 101), [7, 8, 9]) for _ in range(8)], 1, 128)
+    assert (np.count_nonzero(batch.tokens), batch.tokens.size) == (99 + 8 * 3, 128)
 
 
 def test_the_devices_of_a_micro_batch_get_even_numbers_of_tokens():
     [batch] = pack(
-        [item([n, n], [1] * (length - 1)) for n, length in enumerate((50, 40, 30, 30, 20, 10, 30, 30))], 4, 128
+        [item([n + 1, n + 1], [1] * (length - 1)) for n, length in enumerate((50, 40, 30, 30, 20, 10, 30, 30))], 4, 128
     )
-    assert np.count_nonzero(batch.segments, 1).tolist() == [60] * 4
+    assert np.count_nonzero(batch.tokens, 1).tolist() == [60] * 4
 
 
 def test_fifty_steps_of_random_lengths_make_four_shapes():
@@ -71,3 +72,17 @@ def test_fifty_steps_of_random_lengths_make_four_shapes():
         ]
         shapes |= {batch.tokens.shape for batch in pack(items, 2, 128)}
     assert shapes <= {(2, 128), (2, 256), (2, 512), (2, 1024)}
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 8192), (1, 16384), (8, 8192), (8, 16384)])
+def test_padding_and_repeated_prompts_are_under_a_twentieth_of_a_realistic_step(rows, width):
+    groups = uneven_responses(128)
+    needed = sum(len(prompt) - 1 + sum(map(len, responses)) for prompt, responses in groups)
+    batches = pack([item(prompt, response) for prompt, responses in groups for response in responses], rows, width)
+    assert 1 - needed / sum(batch.tokens.size for batch in batches) < 0.05
+
+
+@pytest.mark.parametrize(("tokens", "widths"), [(100, [256]), (600, [768]), (1000, [1024]), (1300, [1024, 512])])
+def test_the_last_micro_batch_is_as_many_quarters_wide_as_it_needs(tokens, widths):
+    batches = pack([item([n], [1] * 100) for n in range(tokens // 100)], 1, 1024)
+    assert [batch.tokens.shape[1] for batch in batches] == widths

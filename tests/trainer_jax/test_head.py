@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from trainer_jax.head import Scoring, log_probs
+from trainer_jax.mesh import MeshShape
+from trainer_jax.sharding import arrange
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 2, 2, 2)])
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_values_and_gradients_are_torchs_at_the_wanted_tokens(shape, share):
+    random, how = np.random.default_rng(0), Scoring(arrange(MeshShape(*shape), jax.devices()), 0.6, True)
+    head, hidden, given = (random.normal(size=size).astype("float32") for size in ((50, 8), (2, 46, 8), (2, 2, 46)))
+    targets, wanted = random.integers(50, size=(2, 46)), random.random((2, 46)) < share
+
+    @jax.jit
+    def ours(*inputs):
+        scores, backward = jax.vjp(lambda *inputs: jnp.stack(log_probs(how, *inputs, targets, wanted)), *inputs)
+        return scores, *backward(given)
+
+    inputs = [torch.tensor(each, requires_grad=True) for each in (head, hidden)]
+    choice = torch.distributions.Categorical(logits=inputs[1] @ inputs[0].T / 0.6)
+    scores = torch.stack([choice.log_prob(torch.tensor(targets)), choice.entropy()]) * torch.tensor(wanted)
+    theirs = scores.detach(), *torch.autograd.grad(scores, inputs, torch.tensor(given))
+    for found, expected in zip(ours(head, hidden), theirs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_the_head_runs_as_many_chunks_as_hold_the_wanted_tokens(monkeypatch):
+    how, chunks, loop = Scoring(arrange(MeshShape(1, 1, 1, 1), jax.devices()), 1, False), [], jax.lax.fori_loop
+    monkeypatch.setattr(
+        jax.lax, "fori_loop", lambda first, last, *rest: chunks.append(last) or loop(first, last, *rest)
+    )
+    for every in (8, 2, 1):
+        log_probs(how, jnp.ones((5, 2)), jnp.ones((1, 64, 2)), np.ones((1, 64), int), np.arange(64)[None] % every == 0)
+    assert chunks == [1, 2, 4]
+
+
+def test_the_compiled_head_needs_no_memory_for_tokens_times_vocabulary():
+    vocabulary, how = 32768, Scoring(arrange(MeshShape(1, 1, 1, 1), jax.devices()), 1, True)
+
+    def scratch_bytes(tokens):
+        shapes = {"float32": [(vocabulary, 128), (1, tokens, 128)], "int32": [(1, tokens)], "bool": [(1, tokens)]}
+        inputs = [jax.ShapeDtypeStruct(shape, dtype) for dtype in shapes for shape in shapes[dtype]]
+        gradient = jax.grad(lambda *inputs: sum(log_probs(how, *inputs)).sum(), (0, 1))
+        return jax.jit(gradient).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+
+    full_logits = (16384 - 4096) * vocabulary * 4
+    assert scratch_bytes(16384) - scratch_bytes(4096) < full_logits / 50
