@@ -27,6 +27,7 @@ from tandem.placement import Placement, place
 from tandem.progress import Progress, print_comparison
 from tandem.recorder import Recorder
 from tandem.run_folder import RunFolder
+from tandem.tuning import tune
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +65,11 @@ def run_job(config: RunConfig, start_servers: bool, replayed: Path | None = None
     if start_servers and config.trainer.hosts.several:
         raise UserError("`tandem run` is for one machine. With trainer.hosts, start `tandem train` on each.")
     if start_servers and not config.rollout.publish_only:
-        placement = place(config.server, visible_gpus(), os.environ)
+        placement = place(config.server, visible_gpus(), os.environ, take_turns=not config.rollout.max_staleness)
         check_server_python(config.server, placement)
     # Before anything imports JAX, a plugin included.
     os.environ.update(placement.trainer_environment)
+    tune()
     with _joined(config) as index:
         if index == 0:
             _lead(config, _plan(config, placement, start_servers, replayed))

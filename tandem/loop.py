@@ -40,7 +40,7 @@ class Loop:
             for step in range(start + 1, last + 1):
                 self.wait()
                 batch = self.experience.take(step, self.wait)
-                samples = batch.samples
+                samples, taken = batch.samples, time.monotonic()
                 self.record.run.write_samples("rollouts", step, samples)
                 self.record.progress.waiting("the training step")
                 metrics = {
@@ -52,6 +52,7 @@ class Loop:
                 metrics |= self.team.step(samples, step)
                 trained = time.monotonic()
                 version = self.publish(step)
+                metrics |= {"wait_seconds": taken - ended, "train_seconds": trained - taken}
                 metrics |= {"publish_seconds": time.monotonic() - trained, "sync_bytes": self.team.bytes_sent - sent}
 
                 if step == last or step % (self.config.eval.every or last) == 0:

@@ -1,5 +1,6 @@
 """Divides this machine's GPUs, or the memory of a single one, between the trainer and the servers."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from rollout.server.settings import ServerSettings
 # Of a shared GPU's memory. What is left over holds the CUDA contexts.
 SHARED_TOTAL = 0.85
 SHARED_SERVER = 0.3
+# vLLM's operations on a CPU are too small to keep more busy.
+MOST_THREADS = 4
 
 
 class ServerPlace(NamedTuple):
@@ -40,13 +43,22 @@ def _servers_on(gpus: Sequence[str], size: int, utilization: float | None) -> li
     return [ServerPlace({"CUDA_VISIBLE_DEVICES": group}, utilization) for group in groups]
 
 
-def place(settings: ServerSettings, gpus: Sequence[str], environment: Mapping[str, str]) -> Placement:
-    """Servers take the last GPUs and the trainer the rest. If none are left, the two share them all."""
+def place(
+    settings: ServerSettings, gpus: Sequence[str], environment: Mapping[str, str], take_turns: bool = False
+) -> Placement:
+    """Servers take the last GPUs and the trainer the rest. If none are left, the two share them all.
+
+    On a CPU, servers that never generate during the trainer's step have its cores too.
+    """
     utilization = settings.gpu_memory_utilization
     if settings.count == 0:
         return Placement({}, [])
     if not gpus and not settings.devices:
-        return Placement({}, [ServerPlace({}, utilization)] * (settings.count or 1))
+        count = settings.count or 1
+        threads = environment.get("OMP_NUM_THREADS", min(len(os.sched_getaffinity(0)) // count or 1, MOST_THREADS))
+        return Placement(
+            {}, [ServerPlace({"OMP_NUM_THREADS": str(threads)} if take_turns else {}, utilization)] * count
+        )
     serving = _server_gpus(settings, gpus)
     training = [gpu for gpu in gpus if gpu not in serving]
     trainer = {"CUDA_VISIBLE_DEVICES": ",".join(training or gpus)}

@@ -68,8 +68,8 @@ def _parts(events: Iterable[Json]) -> Iterator[Part]:
             yield Part(KINDS[event["field"]], event["text"])
         elif event["type"] == "region_close" and event["field"] == CALLS:
             for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                name, *others = call["function"]["name"], *call["function"].keys() - {"name"}
-                arguments = call["function"]["arguments"] if others else {}
+                name = call["function"]["name"]
+                arguments = call["function"]["arguments"] if len(call["function"]) > 1 else {}
                 if not (name and isinstance(name, str) and isinstance(arguments, dict)):
                     raise ValueError("It is no call.")
                 text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)

@@ -26,6 +26,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from bridge.adapter import Adapter, peft_config, write_adapter
 from bridge.architecture import read_architecture
 from bridge.errors import UserError, suggestion
+from bridge.heap import keep_freed_memory
 from bridge.huggingface import ModelFolder
 from bridge.names import adapter_table, tensor_shapes
 from bridge.v1 import weights_pb2
@@ -35,7 +36,7 @@ from rollout.server.settings import EngineSettings
 from rollout.settings import check_temperature
 from rollout.v1 import rollout_pb2 as wire
 
-CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2 * 2**30, "block_size": 32}
+CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2 * 2**30}
 ACCELERATOR_ARGUMENTS = {"dtype": "bfloat16"}
 FINISH_REASONS = {"stop": wire.FINISH_REASON_STOP, "length": wire.FINISH_REASON_LENGTH}
 # A reply carries the first token, and then this many: the most that a crash can lose.
@@ -124,8 +125,9 @@ class Engine:
         on_cpu = current_platform.is_cpu()
         arguments = engine_arguments(model, settings, on_cpu)
         if on_cpu:
-            # The kernels are many small operations, which lose more to a second thread than they gain.
+            # Beside a busy trainer, the kernels' many small operations lose more to a second thread than they gain.
             os.environ.setdefault("OMP_NUM_THREADS", "1")
+            keep_freed_memory()
         try:
             engine = cls(AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)))
         except (ValueError, RuntimeError, VLLMClientError) as error:

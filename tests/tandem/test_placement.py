@@ -47,3 +47,14 @@ def test_a_share_that_the_user_gave_jax_is_kept():
 def test_a_division_that_cannot_work_is_refused(gpus, settings, message):
     with pytest.raises(UserError, match=message):
         placed(gpus, **settings)
+
+
+@pytest.mark.parametrize(
+    ("cores", "count", "environment", "threads"),
+    [(2, 1, {}, "2"), (2, 3, {}, "1"), (64, 2, {}, "4"), (2, 1, {"OMP_NUM_THREADS": "7"}, "7")],
+)
+def test_cpu_servers_have_the_trainers_cores_only_if_they_take_turns(monkeypatch, cores, count, environment, threads):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
+    for turns, expected in ((True, {"OMP_NUM_THREADS": threads}), (False, {})):
+        servers = place(ServerSettings(count=count), [], environment, turns).servers
+        assert [server.environment for server in servers] == [expected] * count

@@ -7,11 +7,15 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from bridge.heap import keep_freed_memory
 from rollout.server.cpu import attention, batch, sampling
+from rollout.server.cpu.linear import linear
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# Only whole blocks of a prompt are shared, and each sample of a group computes the rest again.
+BLOCK_SIZE = 4
 KERNELS = {
     "init_cpu_memory_env": lambda numa_nodes: None,
     "get_scheduler_metadata": attention.group_requests,
@@ -48,6 +52,22 @@ class TorchCpuPlatform(CpuPlatform):
         # Attributes, not registered operators: eager mode needs no schemas, and a kernel may return any object.
         for name, kernel in KERNELS.items():
             setattr(torch.ops._C, name, kernel)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        # Each worker calls this before it builds the model.
+        from vllm.model_executor.layers import utils
+        from vllm.v1.attention.backend import MultipleOf
+        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+        keep_freed_memory()
+        utils.cpu_unquantized_gemm = linear
+        CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(1)])
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = BLOCK_SIZE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,0 +1,15 @@
+"""On a CPU each step allocates its gigabytes anew, and glibc would have the kernel clear every page again."""
+
+import ctypes
+import os
+import platform
+
+# mallopt's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX: one heap, which never shrinks.
+ONE_HEAP = {-1: -1, -4: 0, -8: 1}
+
+
+def keep_freed_memory() -> None:
+    """For the threads that start after this. GLIBC_TUNABLES leaves the choice to the user."""
+    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
+        for option, value in ONE_HEAP.items():
+            ctypes.CDLL(None).mallopt(option, value)

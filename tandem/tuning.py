@@ -1,0 +1,18 @@
+"""What the trainer's process sets before JAX starts. The user's environment wins over each."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from bridge.heap import keep_freed_memory
+from rollout.server.gpus import visible_gpus
+
+
+def tune() -> None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "jax")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.expanduser(folder)  # noqa: PTH111 - Path's needs a home.
+        # Not for the user's own folder, which may be a bucket that JAX cannot lock.
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**31))
+    if not visible_gpus() and not find_spec("libtpu"):
+        keep_freed_memory()
