@@ -1,0 +1,93 @@
+"""Compiles the sharded step for accelerators that need not be there, and sets its memory beside `tandem check`'s.
+
+Run it as `python -m benchmarks.compile_step CASE`, with `jax[tpu]` or `jax[cuda13]` installed.
+"""
+
+import argparse
+import os
+import time
+
+import jax
+from jax.experimental import topologies
+
+from benchmarks import bare
+from benchmarks.shapes import PUBLISHED
+from trainer_jax.attention.choice import kernels_for
+from trainer_jax.memory import GIB, platform_of, state_bytes, usual_capacity
+from trainer_jax.mesh import MeshShape
+from trainer_jax.packing import Microbatch, row_width
+from trainer_jax.sharding import arrange, sharding
+
+# The model, the accelerator, its topology, the mesh and the longest sample. A v5p-128 has 64 chips.
+CASES = {
+    "8b-v5e-16": ("Qwen3-8B", "v5e", "v5e:4x4", (1, 16, 1, 1), 2048),
+    "70b-v5p-128": ("Llama-3-70B", "v5p", "v5p:4x4x4", (1, 64, 1, 1), 8192),
+    "0.6b-h100": ("Qwen3-0.6B", "h100", "1x1x1", (1, 1, 1, 1), 16384),
+    "1.7b-h100": ("Qwen3-1.7B", "h100", "1x1x1", (1, 1, 1, 1), 8192),
+    "8b-h100-8": ("Qwen3-8B", "h100", "1x1x8", (1, 8, 1, 1), 16384),
+    "8b-h100-8-split": ("Qwen3-8B", "h100", "1x1x8", (1, 2, 2, 2), 32768),
+    "70b-h100-64": ("Llama-3-70B", "h100", "1x8x8", (1, 64, 1, 1), 8192),
+}
+# What XLA would ask the driver.
+H100 = """
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  device_memory_size: 85029158912 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+}
+"""
+# With these, libtpu does not ask a cloud's metadata service where it is.
+NO_CLOUD = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+}
+
+
+def described_devices(case: str) -> list:
+    _, accelerator, topology, *_ = CASES[case]
+    if platform_of(accelerator) == "tpu":
+        return topologies.get_topology_desc(topology, "tpu").devices
+    return topologies.get_topology_desc(accelerator, "cuda", target_config=H100, topology=topology).devices
+
+
+def trace(case: str, mesh, **changes):
+    """Gives the traced step, the plan of its memory, and what was chosen."""
+    name, accelerator, *_, longest = CASES[case]
+    model, platform = bare.architecture(PUBLISHED[name]), platform_of(accelerator)
+    learner, budget = bare.assemble(
+        model, mesh, platform, kernels_for(platform)[0], usual_capacity(accelerator), **changes
+    )
+    width = row_width(longest - 1, budget.width())
+    shape = mesh.shape["data"] * mesh.shape["fsdp"], width
+    whole, real = (
+        jax.ShapeDtypeStruct(shape, kind, sharding=sharding(mesh, "batch", "tokens")) for kind in ("i4", "f4")
+    )
+    batch = Microbatch(*[whole] * 4, dict.fromkeys(["mask", "sampled", "sampler", "advantage", "weight"], real))
+    plan = state_bytes(model, budget.mesh, budget.settings, bare.ALGORITHM, bare.NO_LORA)
+    plan |= budget.activations(width, remat := budget.remat(width))
+    return learner._accumulate.trace(learner.layout, {}, learner.layout, batch), plan, f"rows of {width}, {remat}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--remat", default="auto", choices=["auto", "full", "matmuls", "none"])
+    flags = parser.parse_args()
+    os.environ.update(NO_CLOUD)
+    jax.config.update("jax_platforms", "cpu")
+    for case in flags.cases:
+        began, mesh = time.monotonic(), arrange(MeshShape(*CASES[case][3]), described_devices(case))
+        traced, plan, chosen = trace(case, mesh, remat=flags.remat)
+        used = traced.lower().compile().memory_analysis()
+        step = (
+            used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
+        )
+        planned, compiled = sum(plan.values()) / GIB, (step + plan["optimizer state"]) / GIB
+        print(f"{case} ({chosen}): planned {planned:.1f} GiB, compiled {compiled:.1f} GiB", end=" ")
+        print(f"in {time.monotonic() - began:.0f} s", flush=True)
