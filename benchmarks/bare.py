@@ -70,7 +70,7 @@ def assemble(model, mesh, platform: str, kernel, capacity: int, **changes) -> tu
         return Decoder(params, frozen, model, precision, mesh, budget.remat, kernel=kernel).log_probs(batch, 1.0)
 
     terms = partial(losses.policy_terms, losses.clip, ALGORITHM)
-    return Learner(parameter_table(model), {}, score, terms, mesh, settings, budget.width()), budget
+    return Learner(parameter_table(model), {}, score, terms, mesh, settings, budget), budget
 
 
 def randomise(learner: Learner) -> None:

@@ -19,7 +19,7 @@ ROWS = {
     "long": (workloads.long_sequences, 4, False),
     "tenfold": (lambda count, scale: 10 * workloads.uneven_responses(count, scale), 8, False),
 }
-# The peers take the first of these sizes of micro-batch that fits, and never compute a layer again.
+# Each peer counts at the fastest of these sizes of micro-batch, and never compute a layer again.
 PEER_TOKENS = (16384, 8192, 4608)
 
 
@@ -115,12 +115,11 @@ def compare(config: dict, row: str, flags: argparse.Namespace, rate: float) -> f
     print(f"  {row}: {tokens:,} tokens in {ours:.2f} s, {tokens / ours:,.0f} a second ({how})")
     print(f"    {operations(config, groups) / ours / rate:.0%} of the rate of matrix products", flush=True)
     for layout in ("padded", "packed") if has_peers else ():
-        for size in (int(each * flags.scale) for each in PEER_TOKENS):
-            if theirs := alone(peer, config, groups, flags.rounds, layout, size):
-                print(
-                    f"    {theirs / ours:.2f} times as fast as transformers {layout}: {theirs:.2f} s, {size} at a time"
-                )
-                break
+        sizes = (int(each * flags.scale) for each in PEER_TOKENS)
+        times = [(seconds, n) for n in sizes if (seconds := alone(peer, config, groups, flags.rounds, layout, n))]
+        if times:
+            theirs, size = min(times)
+            print(f"    {theirs / ours:.2f} times as fast as transformers {layout}: {theirs:.2f} s, {size} at a time")
         else:
             print(f"    transformers {layout} ran out of memory")
     return ours

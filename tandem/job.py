@@ -69,7 +69,7 @@ def run_job(config: RunConfig, start_servers: bool, replayed: Path | None = None
         check_server_python(config.server, placement)
     # Before anything imports JAX, a plugin included.
     os.environ.update(placement.trainer_environment)
-    tune()
+    tune(config.trainer.hosts.several)
     with _joined(config) as index:
         if index == 0:
             _lead(config, _plan(config, placement, start_servers, replayed))

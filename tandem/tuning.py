@@ -8,8 +8,9 @@ from bridge.heap import keep_freed_memory
 from rollout.server.gpus import visible_gpus
 
 
-def tune() -> None:
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+def tune(several_hosts: bool = False) -> None:
+    # Only process 0 writes a cache. The others would compile without it, and on GPUs wait for its share of the tuning.
+    if not several_hosts and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "jax")
         os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.expanduser(folder)  # noqa: PTH111 - Path's needs a home.
         # Not for the user's own folder, which may be a bucket that JAX cannot lock.

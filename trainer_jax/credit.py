@@ -69,6 +69,7 @@ def mark_idle(items: Sequence[Item], updates: int) -> None:
     """Whole episodes without any advantage. The first update keeps one at least, to measure the logprob gap on."""
     needed = {item.episode for item in items if item.columns["advantage"][item.columns["mask"] > 0].any()}
     first = minibatches(items, updates)[0]
+    first = [item for item in first if item.columns["sampled"].any()] or first
     if needed.isdisjoint(item.episode for item in first):
         needed.add(first[0].episode)
     for item in items:

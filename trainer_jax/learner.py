@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from bridge.names import Parameter
 from trainer_jax.decoder import Params
+from trainer_jax.memory import Budget
 from trainer_jax.optimizer import Optimizer
 from trainer_jax.packing import Item, Microbatch, Places, pack
 from trainer_jax.sharding import place, sharding
@@ -58,14 +59,14 @@ class Learner:
         terms: Terms,
         mesh: Mesh,
         settings: TrainerSettings,
-        width: int,
+        budget: Budget,
     ) -> None:
         self.table, self.frozen, self.optimizer = table, frozen, Optimizer(table, mesh, settings)
         self.params: Params = {}
         self.layout = {
             r.name: jax.ShapeDtypeStruct(r.shape, jnp.float32, sharding=sharding(mesh, *r.axes)) for r in table
         }
-        self._mesh, self._width = mesh, width
+        self._mesh, self._width, self._widest = mesh, budget.width(), budget.widest()
         spread, whole = {name: like.sharding for name, like in self.layout.items()}, sharding(mesh)
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.layout), out_shardings=spread)
         self._accumulate = jax.jit(partial(accumulate, score, terms), out_shardings=(spread, whole), donate_argnums=2)
@@ -74,7 +75,7 @@ class Learner:
 
     def _batches(self, items: Sequence[Item], columns: Sequence[str]) -> Iterator[tuple[Microbatch, Places]]:
         rows, layout = self._mesh.shape["data"] * self._mesh.shape["fsdp"], sharding(self._mesh, "batch", "tokens")
-        for batch, places in pack(items, rows, self._width, columns, self._mesh.shape["context"]):
+        for batch, places in pack(items, rows, self._width, columns, self._mesh.shape["context"], self._widest):
             yield jax.tree.map(partial(place, layout=layout), batch), places
 
     def forward(self, items: Sequence[Item], frozen_only: Params | None = None) -> list[np.ndarray]:

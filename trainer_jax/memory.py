@@ -127,3 +127,10 @@ class Budget(NamedTuple):
             return self.settings.tokens_per_microbatch or LEAST_WIDTH
         remat = self.remat(4 * LEAST_WIDTH)
         return LEAST_WIDTH * next((n for n in (16, 8, 4, 2) if self._fits(n * LEAST_WIDTH, remat)), 1)
+
+    def widest(self) -> int:
+        """How far a row may double so that a group shares a long prompt. A width that the user gave is kept."""
+        width = self.width()
+        while not self.settings.tokens_per_microbatch and self._fits(2 * width, self.remat(2 * width)):
+            width *= 2
+        return width

@@ -15,6 +15,8 @@ import numpy as np
 Places = dict[int, tuple[int, slice]]
 # A step's last micro-batch may be some quarters of the usual width, if a quarter is at least this.
 NARROWEST = 128
+# Where it may, a row doubles until it holds the whole group, or this many times its prompt.
+PROMPTS_WIDE = 4
 
 
 @dataclass
@@ -90,18 +92,22 @@ def _groups(numbered: Iterable[tuple[int, Item]]) -> list[_Segment]:
     return [_Segment(stem, items) for stem, items in by_stem.items()]
 
 
-def _rows(groups: Sequence[_Segment], tokens_per_row: int) -> list[_Row]:
+def _rows(groups: Sequence[_Segment], tokens_per_row: int, widest: int = 0) -> list[_Row]:
     """The widest first. A group that fits nowhere whole is split, and each part has its own copy of the prompt."""
+
+    def width(group: _Segment) -> int:
+        return row_width(max(group.least, min(group.length, PROMPTS_WIDE * len(group.stem), widest)), tokens_per_row)
+
     rows: list[_Row] = []
     room = np.zeros(sum(len(group.items) for group in groups), int)
-    for rest in sorted(groups, key=lambda group: (row_width(group.least, tokens_per_row), group.length), reverse=True):
+    for rest in sorted(groups, key=lambda group: (width(group), group.length), reverse=True):
         while rest.items:
             whole = room[: len(rows) + 1] >= rest.length
             row = int((whole if whole.any() else room[: len(rows) + 1]).argmax())
             part, left = rest.split(int(room[row]))
             # A gap is left for smaller groups if the copy would be most of what it took.
             if left.items and part.length <= 2 * len(part.stem):
-                rows.append(_Row(row_width(rest.least, tokens_per_row), []))
+                rows.append(_Row(width(rest), []))
                 room[row := len(rows) - 1] = rows[-1].width
                 part, left = rest.split(rows[-1].width)
             rows[row].segments.append(part)
@@ -146,10 +152,15 @@ def _write_row(batch: Microbatch, places: Places, row: int, segments: Iterable[_
 
 
 def pack(
-    items: Sequence[Item], rows_per_batch: int, tokens_per_row: int, columns: Iterable[str] = (), multiple: int = 1
+    items: Sequence[Item],
+    rows_per_batch: int,
+    tokens_per_row: int,
+    columns: Iterable[str] = (),
+    multiple: int = 1,
+    widest: int = 0,
 ) -> Iterator[tuple[Microbatch, Places]]:
-    """Every width is a `multiple`, as `tokens_per_row` must be."""
-    rows = _rows(_groups(enumerate(items)), tokens_per_row)
+    """Every width is a `multiple`, as `tokens_per_row` must be. Only a single sample takes a row past `widest`."""
+    rows = _rows(_groups(enumerate(items)), tokens_per_row, widest)
     step = -(-max(tokens_per_row // 4, NARROWEST) // multiple) * multiple
     for first in range(0, len(rows), rows_per_batch):
         own = rows[first : first + rows_per_batch]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -17,6 +19,8 @@ from trainer_jax.mesh import MESH_AXES, MeshShape, choose_mesh
 if TYPE_CHECKING:
     from bridge.architecture import Architecture
     from trainer_jax.settings import TrainerSettings
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def make_mesh(settings: TrainerSettings, model: Architecture) -> Mesh:
@@ -39,10 +43,14 @@ def arrange(shape: MeshShape, available: Sequence[Any]) -> Mesh:
 
 
 def device_memory() -> int:
-    """What JAX may use of each device. CPU devices share half of the host's memory."""
+    """What JAX may use of each device. CPU devices share half of the host's memory, or its container's."""
     if statistics := jax.local_devices()[0].memory_stats():
         return int(statistics["bytes_limit"])
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * jax.local_device_count())
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+            limits.append(int(Path(file).read_text()))
+    return min(limits) // (2 * jax.local_device_count())
 
 
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:

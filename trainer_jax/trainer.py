@@ -85,7 +85,11 @@ class Trainer:
         self.kernel = first_correct(kernels, self.mesh, model, precision.compute)
         shape, capacity = MeshShape(**self.mesh.shape), device_memory()
         state = state_bytes(model, shape, settings, self._algorithm, lora or LoraSettings())
-        room = (min(hosts.gather(capacity)) if hosts.several() else capacity) - sum(state.values())
+        own = [capacity, self.kernel.name if self.kernel else "plain attention"]
+        capacities, chosen = zip(*(hosts.gather(own) if hosts.several() else [own]), strict=True)
+        if len(set(chosen)) > 1:  # They would run different programs, and wait for each other for ever.
+            raise UserError(f"The hosts chose {' and '.join(set(chosen))}. Set trainer.fused_attention = false.")
+        room = min(capacities) - sum(state.values())
         budget = Budget(model, shape, settings, room, platform, fused=self.kernel is not None)
         self.width = budget.width()
         self.decoder = partial(
@@ -108,11 +112,11 @@ class Trainer:
         )
 
         terms = partial(losses.policy_terms, recipe.loss or losses.LOSSES[self._algorithm.loss], self._algorithm)
-        self.policy, self.critic = Learner(table, base, self._log_probs, terms, self.mesh, settings, self.width), None
+        self.policy, self.critic = Learner(table, base, self._log_probs, terms, self.mesh, settings, budget), None
         if self._algorithm.advantage == "gae":
             rows = [*(row for row in table if row.pattern != HEAD), value_head(model)]
             terms = partial(losses.critic_terms, self._algorithm)
-            self.critic = Learner(rows, base, self._values, terms, self.mesh, settings, self.width)
+            self.critic = Learner(rows, base, self._values, terms, self.mesh, settings, budget)
         for prefix, learner in self._learners().items():
             if resume_from and resume_from.has(f"{prefix}params"):
                 learner.params = resume_from.restore(f"{prefix}params", learner.layout)

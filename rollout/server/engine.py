@@ -128,6 +128,8 @@ class Engine:
             # Beside a busy trainer, the kernels' many small operations lose more to a second thread than they gain.
             os.environ.setdefault("OMP_NUM_THREADS", "1")
             keep_freed_memory()
+            if type(current_platform).__module__.startswith("vllm."):  # Its CPU build would share blocks of 128.
+                arguments.setdefault("block_size", 32)
         try:
             engine = cls(AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)))
         except (ValueError, RuntimeError, VLLMClientError) as error:

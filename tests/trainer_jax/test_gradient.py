@@ -96,6 +96,7 @@ def test_a_step_without_any_advantage_still_measures_the_gap_and_moves_adam(make
     trainer, samples = make_trainer(algorithm={"name": "grpo", "minibatches": 3}), make_samples(noise=0)
     for sample in samples:
         sample.reward = 1
+    samples[0].rollout_log_probs = None
     line = trainer.step(samples)
     assert (line["grad_norm"], line["skipped"], line["logprob_gap"] < 1e-4) == (0, False, True)
     assert (trainer.state["optimizer"]["count"], line["trained_tokens"]) == (3, sum(sum(s.loss_mask) for s in samples))

@@ -14,7 +14,7 @@ from trainer_jax.memory import GIB, Budget, state_bytes
 from trainer_jax.mesh import MeshShape, choose_mesh
 from trainer_jax.precision import Precision
 from trainer_jax.settings import LoraSettings, TrainerSettings
-from trainer_jax.sharding import make_mesh, sharding
+from trainer_jax.sharding import device_memory, make_mesh, sharding
 
 
 @pytest.fixture
@@ -75,6 +75,23 @@ def test_with_less_memory_rows_narrow_and_then_layers_are_computed_again():
     assert chosen(8)[1:] == ("full", "full")
     assert chosen(60, fused=False)[:2] == (1024, "matmuls")
     assert chosen(1, tokens_per_microbatch=3000, remat="none") == (3000, "none", "none")
+
+
+def test_rows_may_double_only_while_they_fit_and_the_user_has_set_no_width():
+    model, mesh = read_architecture(PUBLISHED["Qwen3-1.7B"]), MeshShape(1, 1, 1, 1)
+    budget = Budget(model, mesh, TrainerSettings(), 20 * GIB, "gpu", True)
+    needs = [sum(budget.activations(n * budget.widest(), "full").values()) * 1.3 for n in (1, 2)]
+    assert budget.width() < budget.widest()
+    assert needs[0] <= 20 * GIB < needs[1]
+    assert budget._replace(settings=TrainerSettings(tokens_per_microbatch=512)).widest() == 512
+
+
+def test_a_containers_limit_bounds_the_memory_of_cpu_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer_jax.sharding.CONTAINER_LIMITS", [tmp_path / "absent", limit := tmp_path / "limit"])
+    limit.write_text("max\n")
+    assert device_memory() > GIB / 16
+    limit.write_text(f"{GIB}\n")
+    assert device_memory() == GIB / 16
 
 
 def test_running_out_of_memory_names_the_settings_to_change(make_trainer, make_samples):

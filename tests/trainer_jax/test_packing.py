@@ -14,8 +14,8 @@ def item(prompt, response, advantage=1.0):
     return Item([*prompt, *response], {"mask": np.ones(len(response)), "advantage": np.full(len(response), advantage)})
 
 
-def pack(items, rows, width):
-    for batch, places in packing.pack(items, rows, width, ["mask", "advantage"]):
+def pack(items, rows, width, widest=0):
+    for batch, places in packing.pack(items, rows, width, ["mask", "advantage"], widest=widest):
         assert all(batch.targets[at].tolist() == items[n].tokens[-items[n].length :] for n, at in places.items())
         yield batch
 
@@ -38,11 +38,12 @@ TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=20)
     st.integers(1, 4),
     st.integers(1, 40),
     st.integers(1, 40),
+    st.integers(0, 80),
 )
-def test_every_response_token_is_predicted_once_from_its_own_context(groups, rows, width, narrowest):
+def test_every_response_token_is_predicted_once_from_its_own_context(groups, rows, width, narrowest, widest):
     pairs = [(prompt, response) for prompt, responses in groups for response in responses]
     with patch.object(packing, "NARROWEST", narrowest):
-        batches = list(pack([item(*pair, advantage=number) for number, pair in enumerate(pairs)], rows, width))
+        batches = list(pack([item(*pair, advantage=number) for number, pair in enumerate(pairs)], rows, width, widest))
     expected = [
         (number, prompt + response[:at], token)
         for number, (prompt, response) in enumerate(pairs)
@@ -55,6 +56,15 @@ def test_every_response_token_is_predicted_once_from_its_own_context(groups, row
 def test_a_group_holds_its_prompt_once():
     [batch] = pack([item(range(1, 101), [7, 8, 9]) for _ in range(8)], 1, 128)
     assert (np.count_nonzero(batch.tokens), batch.tokens.size) == (99 + 8 * 3, 128)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response", "widest", "widths"),
+    [(900, 100, 8192, [2048]), (3800, 256, 8192, [8192]), (3800, 256, 4096, [4096] * 8), (9, 500, 8192, [1024] * 4)],
+)
+def test_a_row_doubles_to_share_a_long_prompt_as_far_as_it_may(prompt, response, widest, widths):
+    batches = pack([item([1] * prompt, [2] * response) for _ in range(8)], 1, 1024, widest)
+    assert [batch.tokens.size for batch in batches] == widths
 
 
 def test_the_devices_of_a_micro_batch_get_even_numbers_of_tokens():
