@@ -1,0 +1,60 @@
+"""Token ids as text, through `tokenizers` alone, because transformers may import torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Tokenizer
+
+FILE = "tokenizer.json"
+UNFINISHED = "\ufffd"
+# Bytes that never make a character would otherwise be decoded again for each token after them.
+MAX_TOKENS_IN_PIECE = 32
+
+
+def _candidates(run: Path, config: dict[str, Any]) -> Iterator[Path]:
+    """The run's own copies come first, since `model.path` may have changed or be on another machine."""
+    for folder in (run, run.parent) if run.name == "explore" else (run,):
+        yield folder / "model" / FILE
+        yield from folder.glob(f"checkpoints/*/huggingface/{FILE}")
+    if checkpoints := config.get("trainer", {}).get("checkpoint_dir"):
+        yield from Path(checkpoints).glob(f"*/huggingface/{FILE}")
+    if model := config.get("model", {}).get("path"):
+        yield Path(model, FILE)
+        with suppress(ValueError):  # Not a name on the hub.
+            if isinstance(cached := try_to_load_from_cache(model, FILE), str):
+                yield Path(cached)
+
+
+def find_tokenizer(run: Path, config: dict[str, Any]) -> Tokenizer | None:
+    """From this machine's disk. Nothing is downloaded."""
+    for path in _candidates(run, config):
+        with suppress(Exception):  # The library has no narrower class for a missing or half-written file.
+            return Tokenizer.from_file(str(path))
+    return None
+
+
+def whole_text(tokenizer: Tokenizer | None, tokens: Sequence[int]) -> str:
+    return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else " ".join(map(str, tokens))
+
+
+def pieces(tokenizer: Tokenizer | None, prompt: list[int], response: list[int]) -> Iterator[tuple[int, int, str]]:
+    """The start, end and text of each shortest run of response tokens that makes whole characters."""
+    if tokenizer is None:
+        yield from ((at, at + 1, f"{token} ") for at, token in enumerate(response))
+        return
+    # Some decoders drop the space that a text starts with, so each piece is decoded after the one before it.
+    tails = (prompt[-size:] for size in range(1, 5))
+    context = next((tail for tail in tails if UNFINISHED not in whole_text(tokenizer, tail)), [])
+    start = 0
+    for end in range(1, len(response) + 1):
+        piece = response[start:end]
+        text = whole_text(tokenizer, context + piece)
+        if text.endswith(UNFINISHED) and end < len(response) and len(piece) < MAX_TOKENS_IN_PIECE:
+            continue
+        # A model may have more embeddings than its tokenizer has tokens.
+        unknown = "".join(f"⟨{token}⟩" for token in piece if tokenizer.id_to_token(token) is None)
+        yield start, end, text[len(whole_text(tokenizer, context)) :] + unknown
+        context, start = context if unknown else piece, end
