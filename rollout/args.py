@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from rollout.gateway.settings import GatewaySettings
 from rollout.pool import ServerPool
+from rollout.server.settings import FrozenModel
 from rollout.settings import RolloutSettings
+from rollout.stock import StockServer
 
 
 class Args(RolloutSettings):
@@ -19,7 +22,14 @@ class Args(RolloutSettings):
     servers: Any = ()
     """Has `await generate(tokens, sampling_params)`. A list of addresses becomes a pool of those servers."""
 
+    models: dict[str, FrozenModel] = Field(default_factory=dict)
+    """Frozen ones, for `servers.generate(..., model=NAME)`."""
+
+    tokenizers: dict[str, Any] = Field(default_factory=dict)
+    """Of each of those that has a `path`."""
+
     teacher: list[str] = Field(default_factory=list)
+    distills: bool = False
     seed: int = 0
     run_dir: str | None = None
     apply_chat_template: bool = True
@@ -28,10 +38,16 @@ class Args(RolloutSettings):
     insecure: bool = False
 
     _wording: Any = PrivateAttr(None)
+    _playing: dict[object, tuple[str, float]] = PrivateAttr(default_factory=dict)
     _slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _connect(self) -> Self:
         if isinstance(self.servers, Sequence):
-            self.servers = ServerPool(self.servers, self.publish_only, self.max_total_tokens, self.partial_rollout)
+            pool = partial(ServerPool, timeout=self.server_timeout)
+            self.servers = pool(self.servers, self.publish_only, self.max_total_tokens, self.partial_rollout)
+            for name, model in self.models.items():
+                self.servers.frozen[name] = StockServer(name, model) if model.url else pool(model.servers)
+            if self.teacher:
+                self.servers.frozen["teacher"] = pool(self.teacher)
         return self

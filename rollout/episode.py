@@ -3,8 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -63,8 +63,20 @@ async def generate_and_rm(
     group = None if sample.group_index is None else (evaluation, sample.group_index)
     seed, given = _seed(args, sample, evaluation), (_prompt_of(sample), list(sample.tokens))
     async with _slot(args):
-        with on_terms(in_episode=True, group=group, seed=seed, given=given if sample.prompt else None):
+        terms = on_terms(in_episode=True, group=group, seed=seed, given=given if sample.prompt else None)
+        with _listed(args, sample), terms:
             return await contained(args, sample, _play(args, function, sample, dict(sampling_params), evaluation))
+
+
+@contextmanager
+def _listed(args: Args, sample: Sample) -> Iterator[None]:
+    """Among the episodes in flight, for `tandem status`."""
+    task = f", task {sample.row} of {sample.task_set}" if sample.task_set else ""
+    args._playing[key := object()] = f"sample {sample.index}{task}", time.monotonic()
+    try:
+        yield
+    finally:
+        del args._playing[key]
 
 
 def _seed(args: Args, sample: Sample, evaluation: bool) -> int | None:

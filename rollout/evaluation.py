@@ -87,7 +87,7 @@ class Evaluator:
             total = sum(len(each.tasks) for each in self.sets.values())
             on_wait(self._args.servers.obstacle() or f"the evaluation of step {step} ({self._played}/{total})")
 
-        self._played, self._args.servers.newest = 0, version
+        self._played, self._args.servers.roster.newest = 0, version
         with on_terms(version=version, exact=True):
             results = background.wait(self._play(step), report)
         figures = {}

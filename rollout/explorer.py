@@ -63,7 +63,7 @@ class _Filling:
 
 
 class Explorer:
-    """Lives on the background loop, but `advance` and `activity` may be called from any thread."""
+    """Lives on the background loop, but `advance`, `activity` and `queue` may be called from any thread."""
 
     def __init__(self, args: Args, mixture: Mixture, limits: Limits, start: Position, bound: Bound | None) -> None:
         """Without a `bound` there is no trainer to wait for, and any weights will do."""
@@ -73,39 +73,48 @@ class Explorer:
         self._waiting = [unpack_group(group) for group in start.waiting]
         self._failures = FailureWatch(args.max_failed_share)
         self._in_order = asyncio.Lock()
-        self._warned_short = False
+        self._admitted, self._warned_short = start.step, False
         self._teacher: Teacher | None = None
 
     def advance(self, published: Version | None) -> None:
-        self._version = self._args.servers.newest = published
+        self._version = self._args.servers.roster.newest = published
 
     def activity(self) -> str:
         """What the next batch is waiting for."""
         for step, filling in list(self._fillings.items())[:1]:
-            obstacle = self._args.servers.obstacle() or (self._teacher and self._teacher.obstacle)
-            return obstacle or f"the groups of step {step} ({len(filling.kept)}/{filling.wanted})"
+            return self._args.servers.obstacle() or f"the groups of step {step} ({len(filling.kept)}/{filling.wanted})"
         return f"the trainer to publish version {self._version.number + 1 if self._version else 1}"
+
+    def queue(self, finished: int) -> list[tuple[int, int, int]]:
+        """For each step after `finished` that has begun: it, the groups that it has, and those that it needs."""
+        size, fillings = self._args.prompts_per_step, dict(self._fillings)
+        steps = range(finished + 1, self._admitted + 1)
+        return [(step, len(fillings[step].kept) if step in fillings else size, size) for step in steps]
 
     def _oldest_allowed(self, step: int) -> int:
         return max(0, step - 1 - self._bound.max_staleness) if self._bound else 0
 
     async def run(self, last: int, deliver: Callable[[Batch], Awaitable[None]]) -> None:
         """Deliver every step up to `last`, in order."""
-        args, admitted = self._args, self._start.step
+        args = self._args
         self._feed = await plugins.call(Feed, args, self._mixture)
         await plugins.call(self._feed.load, self._start.step, self._start.feed)
         self._source = DataSource(self._feed)
-        self._teacher = Teacher(args.teacher, args.tokenizer) if args.teacher else None
+        self._teacher = Teacher(args) if args.teacher or args.distills else None
         most = args.max_concurrent_episodes // (args.prompts_per_step * args.n_samples_per_prompt) + SPARE_STEPS
         fills: deque[asyncio.Task[None]] = deque()
         try:
             for step in range(self._start.step + 1, last + 1):
                 while not (fills and fills[0].done()):
                     published = self._version.number if self._version else 0
-                    if admitted < last and len(fills) < most and self._oldest_allowed(admitted + 1) <= published:
-                        admitted += 1
-                        self._fillings[admitted] = _Filling(args.prompts_per_step)
-                        fills.append(asyncio.create_task(self._fill(admitted)))
+                    if (
+                        self._admitted < last
+                        and len(fills) < most
+                        and self._oldest_allowed(self._admitted + 1) <= published
+                    ):
+                        self._admitted += 1
+                        self._fillings[self._admitted] = _Filling(args.prompts_per_step)
+                        fills.append(asyncio.create_task(self._fill(self._admitted)))
                     else:
                         await asyncio.sleep(0.005)
                 fills.popleft().result()

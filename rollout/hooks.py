@@ -43,6 +43,8 @@ def check_plugins(args: Args, sets: Iterable[SetSettings]) -> None:
             function = plugins.load_function(path)
             keywords = plugins.evaluation_keyword(function, False)
             plugins.check_signature(path, function, *(p for p in parameters if p not in keywords), **keywords)
+    if path := args.agent_function_path:
+        plugins.check_signature(path, plugins.load_function(path), "task", "base_url", "api_key")
     if path := args.data_source_path:
         for name, parameter in SOURCE_METHODS.items():
             method = getattr(plugins.load_function(path), name, None)

@@ -1,164 +1,148 @@
-"""The servers as their clients see them: who has joined, and where each request goes."""
+"""The servers as their clients see them: a request is tried on one after another until it is answered."""
 
 import asyncio
-import logging
-import time
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import grpc
 
-from bridge.errors import UserError
-from bridge.network import Services, check_address, open_async_channel
-from bridge.security import token_metadata
-from bridge.versions import Version
+from bridge.errors import UserError, suggestion
+from bridge.network import Services, check_address
 from rollout import background
+from rollout.member import Member
 from rollout.request import Generation, PromptTooLong, Request, UnusableReply
-from rollout.terms import current_terms
+from rollout.roster import Roster
+from rollout.stock import StockServer
+from rollout.terms import Terms, current_terms
 from rollout.v1 import rollout_pb2 as wire
-from rollout.v1.rollout_pb2_grpc import (
-    RegistryServiceServicer,
-    RolloutServiceStub,
-    add_RegistryServiceServicer_to_server,
-)
+from rollout.v1.rollout_pb2_grpc import RegistryServiceServicer, add_RegistryServiceServicer_to_server
 
-log = logging.getLogger(__name__)
-
-# A server rests for longer after each failure in a row.
-REST_SECONDS = (0.0, 0.05, 0.2, 1.0)
-WARNING_SECONDS = 60
-# A TCP load balancer picks a server for each connection, so the pool treats its address as this many servers.
-BALANCER_CONNECTIONS = 32
-REMEMBERED_GROUPS = 16384
-
-
-@dataclass
-class _Server:
-    address: str
-    in_flight: int = 0
-    problem: str = ""  # Why its last request failed, until it answers one.
-    failures: int = 0
-    resting_until: float = 0
-    channel: grpc.aio.Channel | None = field(default=None, repr=False)
+# A reply costs as much as hundreds of tokens, so with more requests in flight each reply carries more.
+REQUESTS_PER_TOKEN, TOKENS_PER_REPLY = 32, (8, 512)
 
 
 class ServerPool(RegistryServiceServicer):
-    """Sends a group's requests to the server that was least busy at its first, and elsewhere if that one fails."""
-
     def __init__(
-        self, addresses: Iterable[str] = (), balanced: bool = False, limit: int | None = None, partial: bool = True
+        self,
+        addresses: Iterable[str] = (),
+        balanced: bool = False,
+        limit: int | None = None,
+        partial: bool = True,
+        timeout: float = 5,
     ) -> None:
         """`limit` bounds prompt and response together. With `partial`, a cut response goes on from where it was."""
-        self.newest: Version | None = None
-        """Demanded of a request that has lost its terms, as one from a plugin's own thread does."""
-        connections = range(BALANCER_CONNECTIONS if balanced else 1)
-        self._servers = {check_address(address): [_Server(address) for _ in connections] for address in addresses}
-        self._limit, self._partial, self._may_join = limit, partial, False
-        self._homes: OrderedDict[Hashable, _Server] = OrderedDict()
-        self._quiet_until: dict[str, float] = {}
-        self._metadata = token_metadata()
+        self.roster = Roster(addresses, balanced, timeout)
+        self.frozen: dict[str, ServerPool | StockServer] = {}
+        self._limit, self._partial, self._may_join, self._waiting = limit, partial, False, 0
+
+    @property
+    def rosters(self) -> dict[str, Roster]:
+        """By role, which is empty for the model that is trained."""
+        pools = {"": self, **self.frozen}
+        return {role: pool.roster for role, pool in pools.items() if isinstance(pool, ServerPool)}
 
     def as_services(self) -> Services:
-        self._may_join = True
+        for pool in (self, *self.frozen.values()):
+            if isinstance(pool, ServerPool):
+                pool._may_join = True
         return {"rollout.v1.RegistryService": partial(add_RegistryServiceServicer_to_server, self)}
 
     def Register(self, request: wire.RegisterRequest, context: grpc.ServicerContext) -> wire.RegisterResponse:
         try:
-            address = check_address(request.address)
+            if (roster := self.rosters.get(request.role)) is None:
+                raise UserError(f"This run has no [models.{request.role}] that servers can join.")
+            roster.join(check_address(request.address), request.state if request.HasField("state") else None)
         except UserError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        if address not in self._servers:
-            self._servers[address] = [_Server(address)]
-            log.info("Server %s joined.", address)
         return wire.RegisterResponse()
-
-    def _known(self) -> list[_Server]:
-        # From a copy, because registrations arrive on other threads.
-        return [server for servers in list(self._servers.values()) for server in servers]
 
     def obstacle(self) -> str | None:
         """What generation is waiting for, if no server can do it."""
-        servers = self._known()
-        if not servers:
-            return "a server to join"
-        troubled = [server for server in servers if server.problem]
-        if troubled and not any(server.in_flight and not server.problem for server in servers):
-            return f"server {troubled[-1].address}: {troubled[-1].problem}"
-        return None
+        for name, model in self.frozen.items():
+            if obstacle := model.hindrance():
+                return f"the model {name}: {obstacle}"
+        return self.roster.obstacle()
+
+    def hindrance(self) -> str | None:
+        """As `obstacle`, but only while there are requests."""
+        return self.roster.obstacle() if self._waiting else None
 
     async def generate(
         self, tokens: Sequence[int], sampling_params: Mapping[str, Any], model: str | None = None
     ) -> Generation:
         """Continue `tokens`. The keys of `sampling_params` are the fields of the wire's SamplingParams."""
-        if model is not None:
-            raise UserError(f"There is no model named {model!r}. Leave it out, for the one that is being trained.")
-        if not (self._servers or self._may_join):
-            raise UserError('There is no server to generate with. Give Args(servers=["HOST:PORT"]).')
-        request = Request(tokens, sampling_params, current_terms(self.newest), self._limit)
+        # Those of a request from a plugin's own thread are lost, and it gets the newest version.
+        terms = current_terms(self.roster.newest)
+        if model is None:
+            work = self.complete(Request(tokens, sampling_params, terms, self._limit))
+        elif model in self.frozen:
+            own = Terms(group=terms.group, seed=terms.seed)
+            own.queued, own.requests, terms.requests = terms.queued, terms.requests, terms.requests + 1
+            request = Request(tokens, sampling_params, own, None)
+            request.listener = None
+            work = self.frozen[model].complete(request)
+        else:
+            raise UserError(f"There is no model named {model!r} in [models].{suggestion(model, self.frozen)}")
         # A channel belongs to one event loop, and the caller may be on any.
-        return await asyncio.wrap_future(background.submit(self._complete(request)))
+        generation = await asyncio.wrap_future(background.submit(work))
+        if model is not None:
+            generation.log_probs.weight_versions = ()
+        return generation
 
-    async def _complete(self, request: Request) -> Generation:
+    async def complete(self, request: Request) -> Generation:
+        if not (self.roster.members or self._may_join):
+            raise UserError('There is no server to generate with. Give Args(servers=["HOST:PORT"]).')
+        terms, self._waiting = request.terms, self._waiting + 1
         try:
             while not request.result.finish_reason and (attempt := request.next_attempt()):
-                request.terms.queued.add(request)
-                await self._try(await self._choose(request.terms.group), request, attempt)
+                terms.queued.add(request)
+                async with self.roster.member_for(terms.group, terms.version) as member:
+                    await self._try(member, request, attempt)
                 if not (request.result.finish_reason or self._partial or request.listener):
                     request.result = Generation()
         finally:
-            request.terms.queued.discard(request)
+            terms.queued.discard(request)
+            self._waiting -= 1
         return request.result
 
-    async def _try(self, server: _Server, request: Request, attempt: wire.GenerateRequest) -> None:
-        server.channel = server.channel or open_async_channel(server.address)
-        call = RolloutServiceStub(server.channel).Generate(attempt, metadata=self._metadata)
-        server.in_flight += 1
+    async def _try(self, member: Member, request: Request, attempt: wire.GenerateRequest) -> None:
+        least, most = TOKENS_PER_REPLY
+        attempt.tokens_per_reply = min(max(self._waiting // REQUESTS_PER_TOKEN, least), most)
+        call: Any = member.stub.Generate(attempt, metadata=member.metadata)
         try:
-            async for reply in call:
-                request.receive(reply)
-                request.terms.queued.discard(request)
-                if reply.weight_versions:
-                    server.problem, server.failures = "", 0
-            if not request.result.finish_reason:
-                raise UnusableReply("It gave the request up.")
+            async with member.calling():
+                async for reply in call:
+                    request.receive(reply)
+                    request.terms.queued.discard(request)
+                    member.tokens += len(reply.tokens)
+                    if reply.weight_versions:
+                        member.failure, member.failures = "", 0
+                if not request.result.finish_reason:
+                    raise UnusableReply("It gave the request up.")
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                kind = PromptTooLong if "max_model_len" in str(error.details()) else ValueError
-                raise kind(f"Server {server.address} refused a request: {error.details()}") from None
-            self._rest(server, error.details() or error.code().name)
-        except UnusableReply as error:
-            self._rest(server, str(error))
+            kind = PromptTooLong if "max_model_len" in str(error.details()) else ValueError
+            raise kind(f"Server {member.address} refused a request: {error.details()}") from None
         finally:
-            server.in_flight -= 1
             call.cancel()
-        # Only a new connection can reach another server behind the address.
-        if server.problem and server.channel and not server.in_flight:
-            failed, server.channel = server.channel, None
-            await failed.close()
 
-    async def _choose(self, group: Hashable) -> _Server:
-        server = self._homes.pop(group, None)
-        while server is None or server.problem:
-            now = time.monotonic()
-            # A server in trouble gets one request at a time, until it has answered one.
-            ready = [s for s in self._known() if not s.problem or (s.resting_until <= now and not s.in_flight)]
-            if ready:
-                server = min(ready, key=lambda server: (server.in_flight, server.failures))
-                break
-            await asyncio.sleep(0.05)
-            server = self._homes.pop(group, None)
-        if group is not None:
-            self._homes[group] = server
-            if len(self._homes) > REMEMBERED_GROUPS:
-                self._homes.popitem(last=False)
-        return server
-
-    def _rest(self, server: _Server, problem: str) -> None:
-        if not server.problem and time.monotonic() >= self._quiet_until.get(server.address, 0):
-            log.warning("Server %s failed a request, which will be tried again: %s", server.address, problem)
-            self._quiet_until[server.address] = time.monotonic() + WARNING_SECONDS
-        rest = REST_SECONDS[min(server.failures, len(REST_SECONDS) - 1)]
-        server.problem, server.failures, server.resting_until = problem, server.failures + 1, time.monotonic() + rest
+    async def score(self, request: wire.ScoreRequest) -> wire.ScoreResponse:
+        """On the background loop. Raises `ValueError` for tokens that cannot be scored."""
+        self._waiting += 1
+        try:
+            while True:
+                async with self.roster.member_for(None, None) as member, member.calling():
+                    try:
+                        reply: wire.ScoreResponse = await member.stub.Score(request, metadata=member.metadata)  # type: ignore[misc]
+                    except grpc.aio.AioRpcError as error:
+                        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
+                            raise UserError(f"{member.address} is no teacher for this run: {error.details()}") from None
+                        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                            raise ValueError(
+                                f"The teacher at {member.address} refused the sample: {error.details()}"
+                            ) from None
+                        raise
+                    member.failure, member.failures = "", 0
+                    return reply
+        finally:
+            self._waiting -= 1

@@ -135,6 +135,9 @@ class RolloutSettings(Section):
     servers: list[Address] = Field(default_factory=list)
     """HOST:PORT of servers to use besides those that register themselves."""
 
+    server_timeout: PositiveFloat = 5.0
+    """Seconds that a server may be silent before its requests go on elsewhere."""
+
     publish_only: bool = False
     """Use only `servers`, perhaps one load balancer, and let no server register."""
 

@@ -18,6 +18,7 @@ from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs import Inputs
 from tandem.progress import printable, show
+from tandem.sinks import check_sinks
 from trainer_jax.memory import ADVICE, GIB, GPU_SHARE, Budget, capacity_of, platform_of, state_bytes, usual_capacity
 from trainer_jax.mesh import choose_mesh
 from trainer_jax.packing import row_width
@@ -27,6 +28,7 @@ WRONG_REPLY = "I do not know."
 
 def check(config: RunConfig, response: str | None, accelerator: str | None = None, devices: int | None = None) -> None:
     check_exposure(config.weights.listen, config.insecure)
+    check_sinks(config.metrics, config.insecure)
     inputs = Inputs(config, with_weights=False)
     if Path(config.model.path).exists():
         inputs.model.checked_table()

@@ -103,6 +103,18 @@ def _relay(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     relay(args.SOURCE, validate(RelaySettings, flags))
 
 
+def _status(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from tandem.status import print_status
+
+    print_status(args.ADDRESS, args.json)
+
+
+def _ui(args: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from tandem.ui import serve
+
+    serve(args.RUN, args.listen, args.insecure)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -178,6 +190,17 @@ def _parser() -> argparse.ArgumentParser:
     relay = command("relay", _relay, "Pull each version once, and pass it on to other pullers.")
     relay.add_argument("SOURCE", help=source)
     _add_settings(relay, RelaySettings)
+
+    status = command("status", _status, "Show the versions, the servers and what a run is waiting for.")
+    status.add_argument("ADDRESS", nargs="?", default="127.0.0.1:7700", help="The run's weights.listen.")
+    status.add_argument("--json", action="store_true", help="For a program to read.")
+    status.set_defaults(settings=["json"])
+
+    ui = command("ui", _ui, "Show a run's curves, timeline and episodes in a browser.")
+    ui.add_argument("RUN", type=Path, help="A run folder, live or finished.")
+    ui.add_argument("--listen", default="127.0.0.1:7780", metavar="HOST:PORT", help="Default: 127.0.0.1:7780.")
+    ui.add_argument("--insecure", action="store_true", help="Allow listening beyond loopback without TANDEM_TOKEN.")
+    ui.set_defaults(settings=["listen", "insecure"])
     return parser
 
 

@@ -11,8 +11,9 @@ from bridge.errors import UserError, suggestion
 from bridge.settings import Anchored, Section, WeightSettings, absolute
 from rollout.data.settings import DataSettings, EvalSettings
 from rollout.gateway.settings import GatewaySettings
-from rollout.server.settings import ServerSettings
+from rollout.server.settings import FrozenModel, Name, ServerGroup, ServerSettings
 from rollout.settings import BufferSettings, ModelSettings, RolloutSettings
+from tandem.sinks import MetricsSettings
 from trainer_jax.algorithms import AlgorithmSettings
 from trainer_jax.settings import LoraSettings, TrainerSettings
 
@@ -35,11 +36,22 @@ class RunConfig(Section):
     buffer: BufferSettings = Field(default_factory=BufferSettings)
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
+    models: dict[Name, FrozenModel] = Field(default_factory=dict)
+    """Frozen models by name, such as a teacher or a judge."""
+
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     trainer: TrainerSettings = Field(default_factory=TrainerSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     weights: WeightSettings = Field(default_factory=WeightSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
+    metrics: MetricsSettings = Field(default_factory=MetricsSettings)
+
+    def server_groups(self, policy: bool = True) -> dict[str, ServerGroup]:
+        """Those to start on this machine."""
+        groups = self.server.all_groups() if policy else {}
+        for group in groups.values():
+            group.max_lora_rank = group.max_lora_rank or self.lora.rank
+        return groups | {name: model for name, model in self.models.items() if model.is_started}
 
 
 def _subsections(section: type[Section]) -> dict[str, type[Section]]:
@@ -95,6 +107,8 @@ def _explain(problem: Any, section: type[Section]) -> str:
         *parents, key = problem["loc"]
         if len(parents) == 3 and (kind := _tables(_subsections(section)[parents[0]]).get(parents[1])):
             return f"{name} is not a setting.{suggestion(key, kind.model_fields)}"
+        if len(parents) == 2 and (kind := _tables(section).get(parents[0])):
+            return f"{name} is not a setting.{suggestion(key, kind.model_fields)}"
         known = list(setting_names(section))
         misplaced = [other for other in known if other.rpartition(".")[2] == key]
         return f"{name} is not a setting." + (
@@ -125,4 +139,6 @@ def load_config(path: Path, flags: Mapping[str, Any]) -> RunConfig:
     config = validate(RunConfig, values)
     if config.rollout.publish_only and not config.rollout.servers:
         raise UserError("rollout.publish_only needs an endpoint in rollout.servers.")
+    for name in config.models.keys() & config.server.all_groups().keys():
+        raise UserError(f"{name} names both a frozen model and a group of servers.")
     return config

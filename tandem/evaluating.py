@@ -64,7 +64,9 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
     ranks = [candidate.adapter.rank if candidate.adapter else 0 for candidate in candidates]
     if any(ranks) and not all(ranks):
         raise UserError("A server takes either adapters or whole models. Evaluate the two kinds apart.")
-    config.lora.rank, config.server.max_lora_rank = 0, max(ranks, default=0)
+    config.lora.rank = 0
+    for group in (config.server, *config.server.groups.values()):
+        group.max_lora_rank = max(ranks, default=0)
     base = content_digest(inputs.model.shapes, inputs.model.read) if any(ranks) else ""
     for candidate in (each for each in candidates if each.adapter and each.adapter.base_digest not in ("", base)):
         raise UserError(f"{candidate.name} is an adapter for another base than model.path.")
@@ -74,14 +76,14 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
             raise UserError(f"{candidate.name} has another architecture than model.path. Give it as --model.path.")
     if output and output.exists() and any(output.iterdir()):
         raise UserError(f"{output} is not empty. Name a new folder.")
-    started = time.strftime("%Y%m%d-%H%M%S")
-    output = output or Path(config.run_dir, "eval", f"{started}-{os.getpid()}")
+    output = output or Path(config.run_dir, "eval", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     output.mkdir(parents=True, exist_ok=True)
 
     store, progress, results = WeightStore(), Progress(None), []
     service = WeightService(store)
     # A trainer may have the configured port, so it is taken only if servers elsewhere must find this process.
-    self_contained = own_servers(inputs).servers or (config.rollout.servers and not names)
+    started = [place for place in own_servers(inputs).servers if place.group not in config.models]
+    self_contained = started or (config.rollout.servers and not names)
     listen = "127.0.0.1:0" if self_contained else config.weights.listen
     with progress.shown(), fleet(inputs, listen, output, progress, service.as_services() if names else None) as on_wait:
         for number, candidate in enumerate(candidates or [Candidate(config.model.path, 0, {}, {})]):

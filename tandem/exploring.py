@@ -18,8 +18,9 @@ from tandem.fleet import fleet
 from tandem.inputs import Inputs
 from tandem.metrics import sample_metrics
 from tandem.progress import Progress
-from tandem.recorder import Recorder
+from tandem.recorder import recording
 from tandem.run_folder import RunFolder
+from tandem.sinks import check_sinks
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ def explore(config: RunConfig) -> None:
     shared = config.buffer.url != MEMORY
     if shared and not config.weights.folder and not split_address(config.weights.listen)[1]:
         raise UserError("The servers must find the trainer, so weights.listen needs a port other than 0.")
+    check_sinks(config.metrics, config.insecure)
     inputs = Inputs(config)
     inputs.read(tasks=True)
     # A folder of its own, since a trainer may be using the run's.
@@ -59,7 +61,7 @@ def _fill_folder(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
     if position.step < inputs.steps:
         run.rewind(position.step)
         run.write_config(config)
-        progress.step, record = position.step, Recorder(inputs, run, progress)
+        progress.step = position.step
         explorer = inputs.explorer_at(position, None)
 
         def write(batch: Batch, metrics: dict[str, object]) -> None:
@@ -67,7 +69,8 @@ def _fill_folder(inputs: Inputs, run: RunFolder, progress: Progress) -> None:
             record.step(metrics, batch.samples)
             run.record_explored(batch.position)
 
-        with fleet(inputs, config.buffer.listen, run.logs, progress, None) as on_wait:
+        servers = fleet(inputs, config.buffer.listen, run.logs, progress, None)
+        with recording(inputs, run, progress, position.step) as record, servers as on_wait:
             work = explorer.run(inputs.steps, _timed(lambda *step: plugins.call(write, *step)))
             background.wait(work, lambda: on_wait(explorer.activity()))
     log.info("The samples of %d steps are in %s.", max(inputs.steps, position.step), run.path / "rollouts")

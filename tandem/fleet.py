@@ -12,6 +12,7 @@ from tandem.inputs import Inputs
 from tandem.launcher import Launcher, check_server_python
 from tandem.placement import Placement, place_alone
 from tandem.progress import Progress
+from tandem.status import StatusService
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +20,10 @@ log = logging.getLogger(__name__)
 def own_servers(inputs: Inputs) -> Placement:
     """None are started beside those in `rollout.servers`, unless `server.count` asks for them."""
     rollout, settings = inputs.config.rollout, inputs.config.server
-    if rollout.publish_only or (rollout.servers and settings.count is None):
+    if rollout.publish_only:
         return Placement({}, [])
-    placement = place_alone(settings, visible_gpus())
-    check_server_python(settings, placement)
+    policy = not rollout.servers or settings.count is not None or bool(settings.groups)
+    check_server_python(placement := place_alone(inputs.config.server_groups(policy), visible_gpus()))
     return placement
 
 
@@ -35,12 +36,13 @@ def fleet(
     services = {} if weights is None or isinstance(weights, str) else dict(weights)
     if not config.rollout.publish_only:
         services |= inputs.args.servers.as_services()
+    services |= StatusService(inputs, progress, True).as_services()
     with ExitStack() as stack:
         server = stack.enter_context(Server(listen, services, config.insecure))
         log.info("Servers may register at %s.", server.address)
-        launcher = stack.enter_context(closing(Launcher(logs)))
+        launcher = stack.enter_context(closing(Launcher(logs, inputs.args.servers, config.rollout.server_timeout)))
         source = weights if weights is None or isinstance(weights, str) else dialable(server.address)
-        launcher.start(inputs.model.path, inputs.server_settings, placement, server.address, source)
+        launcher.start(inputs.model.path, placement, server.address, source)
 
         def on_wait(what: str) -> None:
             launcher.check()

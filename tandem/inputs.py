@@ -20,7 +20,8 @@ from rollout.evaluation import Evaluator
 from rollout.explorer import Explorer, Position
 from rollout.hooks import check_plugins
 from rollout.plugins import check_signature, load_function
-from rollout.server.settings import ServerSettings
+from rollout.settings import ModelSettings
+from rollout.teacher import TEACHER
 from rollout.validation import Bound, Limits
 from tandem.config import RunConfig
 from trainer_jax.algorithms import BY_GROUP, is_plugin
@@ -33,7 +34,10 @@ class Inputs:
         self.config = config
         self.model = ModelFolder(config.model.path, with_weights)
         self.architecture = read_architecture(self.model.config)
-        context = config.server.max_model_len or self.architecture.max_position_embeddings
+        self.explorer: Explorer | None = None
+        """The one that was made last."""
+        longest = self.architecture.max_position_embeddings
+        context = min(group.max_model_len or longest for group in config.server.all_groups().values())
         self.limits = Limits(self.architecture.vocab_size, min(context, config.rollout.max_total_tokens or context))
 
     def read(self, tasks: bool) -> None:
@@ -63,11 +67,6 @@ class Inputs:
             return None
         config = peft_config(self.config.model.path, lora.rank, lora.alpha, lora.targets)
         return Adapter(config, content_digest(self.model.shapes, self.model.read))
-
-    @property
-    def server_settings(self) -> ServerSettings:
-        server = self.config.server
-        return server.model_copy(update={"max_lora_rank": server.max_lora_rank or self.config.lora.rank})
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -112,6 +111,8 @@ class Inputs:
         args = Args(
             **settings,
             teacher=algorithm.teacher if algorithm.distill_weight else [],
+            distills=bool(algorithm.distill_weight) and TEACHER in config.models,
+            models=config.models,
             seed=config.seed,
             run_dir=config.run_dir,
             apply_chat_template=config.data.apply_chat_template is not False,
@@ -124,6 +125,8 @@ class Inputs:
         if any(each.rm_type and (each.custom_rm_path or args.custom_rm_path) for each in sets):
             log.warning("A task set's rm_type only reaches metadata, because a custom_rm_path comes before it.")
         args.tokenizer = load_tokenizer(self.model.path, config.model)
+        for name, path in ((name, model.path) for name, model in config.models.items() if model.path):
+            args.tokenizers[name] = load_tokenizer(ModelFolder(path, False).path, ModelSettings(path=path))
         if args.has_agent:
             from rollout.gateway.agents import check_agent  # It imports transformers, which takes seconds.
 
@@ -137,9 +140,12 @@ class Inputs:
             raise UserError("data.path is required.")
         sets = [PromptSet(name, settings, self.args, "train") for name, settings in data.all_sets().items()]
         algorithm = self.config.algorithm.filled()
-        if algorithm.distill_weight and not (algorithm.teacher or rollout.plays_own_episodes):
-            raise UserError("Distilling needs algorithm.teacher: the address of a `tandem serve` without --weights.")
-        if algorithm.teacher and algorithm.distill_weight and rollout.temperature != 1:
+        if algorithm.teacher and TEACHER in self.config.models:
+            raise UserError("Both algorithm.teacher and [models.teacher] name a teacher. Keep one.")
+        has_teacher = algorithm.teacher or TEACHER in self.config.models
+        if algorithm.distill_weight and not (has_teacher or rollout.plays_own_episodes):
+            raise UserError("Distilling needs [models.teacher], or in algorithm.teacher the address of its server.")
+        if has_teacher and algorithm.distill_weight and rollout.temperature != 1:
             log.warning(
                 "The teacher scores at temperature 1, so the student will match it only at rollout.temperature."
             )
@@ -165,4 +171,5 @@ class Inputs:
         return tasks // size
 
     def explorer_at(self, position: Position, bound: Bound | None) -> Explorer:
-        return Explorer(self.args, self.mixture, self.limits, position, bound)
+        self.explorer = Explorer(self.args, self.mixture, self.limits, position, bound)
+        return self.explorer

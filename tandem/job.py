@@ -25,9 +25,12 @@ from tandem.inputs import Inputs
 from tandem.launcher import Launcher, check_server_python
 from tandem.placement import Placement, place
 from tandem.progress import Progress, print_comparison
-from tandem.recorder import Recorder
+from tandem.recorder import recording
 from tandem.run_folder import RunFolder
+from tandem.sinks import check_sinks
+from tandem.status import StatusService
 from tandem.tuning import tune
+from tandem.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class Plan:
 def _plan(config: RunConfig, placement: Placement, start_servers: bool, replayed: Path | None) -> Plan:
     """Find every mistake that can be found before the weights load."""
     check_exposure(config.weights.listen, config.insecure)
+    check_sinks(config.metrics, config.insecure)
     inputs = Inputs(config)
     inputs.model.checked_table()
     inputs.check_algorithm()
@@ -65,8 +69,10 @@ def run_job(config: RunConfig, start_servers: bool, replayed: Path | None = None
     if start_servers and config.trainer.hosts.several:
         raise UserError("`tandem run` is for one machine. With trainer.hosts, start `tandem train` on each.")
     if start_servers and not config.rollout.publish_only:
-        placement = place(config.server, visible_gpus(), os.environ, take_turns=not config.rollout.max_staleness)
-        check_server_python(config.server, placement)
+        placement = place(
+            config.server_groups(), visible_gpus(), os.environ, take_turns=not config.rollout.max_staleness
+        )
+        check_server_python(placement)
     # Before anything imports JAX, a plugin included.
     os.environ.update(placement.trainer_environment)
     tune(config.trainer.hosts.several)
@@ -142,16 +148,18 @@ def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, st
     from tandem.team import assembled
 
     inputs = plan.inputs
-    registry = inputs.args.servers.as_services() if plan.explores and not config.rollout.publish_only else {}
+    pool = inputs.args.servers if plan.explores else None
+    registry = pool.as_services() if pool and not config.rollout.publish_only else {}
+    status = StatusService(inputs, progress, plan.explores).as_services()
     with ExitStack() as stack:
-        team = stack.enter_context(assembled(inputs, registry))
+        team = stack.enter_context(assembled(inputs, {**registry, **status}))
         if plan.placement.servers:  # They dial as this does, and a certificate without this address would strand them.
             with WeightClient(dialable(team.address)) as client:
                 client.get_version()
         if start:
             log.info("Resuming from step %d.", start)
         # Its servers stop after the exploring does, which would otherwise report them as failing.
-        launcher = stack.enter_context(closing(Launcher(run.logs)))
+        launcher = stack.enter_context(closing(Launcher(run.logs, pool, config.rollout.server_timeout)))
         experience: Experience | Replay
         if plan.replay:
             experience = plan.replay.resumed(bookmark)
@@ -163,14 +171,17 @@ def _train(config: RunConfig, plan: Plan, run: RunFolder, progress: Progress, st
         team.load(start, plan.steps)
         run.rewind(start)
         run.write_config(config)
+        record = stack.enter_context(recording(inputs, run, progress, start))
+        turns = Turns(team, launcher, [place.name for place in plan.placement.servers if place.settings.colocate])
+        if turns.servers:
+            team.move("pinned_host")
 
         # Only now: vLLM measures a GPU's free memory as it starts, so JAX must have taken its share.
         weights = config.weights.folder or dialable(team.address)
-        launcher.start(inputs.model.path, inputs.server_settings, plan.placement, team.address, weights)
+        launcher.start(inputs.model.path, plan.placement, team.address, weights)
 
         def on_wait(what: str) -> None:
             launcher.check()
             progress.waiting(what)
 
-        loop = Loop(config, team, experience, plan.evaluator, Recorder(inputs, run, progress), on_wait)
-        return loop.train(start, plan.steps)
+        return Loop(config, team, experience, plan.evaluator, record, turns, on_wait).train(start, plan.steps)

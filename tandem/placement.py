@@ -1,12 +1,13 @@
-"""Divides this machine's GPUs, or the memory of a single one, between the trainer and the servers."""
+"""Divides this machine's GPUs, or their memory, between the trainer and the servers."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bridge.errors import UserError
 from rollout.server.gpus import select_gpus
-from rollout.server.settings import ServerSettings
+from rollout.server.settings import FrozenModel, ServerGroup
 
 # Of a shared GPU's memory. What is left over holds the CUDA contexts.
 SHARED_TOTAL = 0.85
@@ -14,10 +15,18 @@ SHARED_SERVER = 0.3
 # vLLM's operations on a CPU are too small to keep more busy.
 MOST_THREADS = 4
 
+Groups = Mapping[str, ServerGroup]
+
 
 class ServerPlace(NamedTuple):
+    group: str
+    number: int
+    settings: ServerGroup
     environment: dict[str, str]
-    gpu_memory_utilization: float | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}-{self.number}"
 
 
 class Placement(NamedTuple):
@@ -25,61 +34,93 @@ class Placement(NamedTuple):
     servers: list[ServerPlace]
 
 
-def _server_gpus(settings: ServerSettings, gpus: Sequence[str]) -> list[str]:
-    size = settings.tensor_parallel_size
-    if settings.devices:
-        chosen = select_gpus(settings.devices, gpus)
-        if len(chosen) != size * (settings.count or len(chosen) // size):
-            raise UserError(f"server.devices must name server.tensor_parallel_size = {size} GPUs for each server.")
-        return chosen
-    needed = size * (settings.count or max(1, len(gpus) // 2 // size))
-    if needed > len(gpus):
-        raise UserError(f"server.count x server.tensor_parallel_size is {needed}, but {len(gpus)} GPUs are visible.")
-    return list(gpus[-needed:])
+def _label(name: str, group: ServerGroup) -> str:
+    return f"models.{name}" if isinstance(group, FrozenModel) else name if name == "server" else f"server.groups.{name}"
 
 
-def _servers_on(gpus: Sequence[str], size: int, utilization: float | None) -> list[ServerPlace]:
-    groups = (",".join(gpus[first : first + size]) for first in range(0, len(gpus), size))
-    return [ServerPlace({"CUDA_VISIBLE_DEVICES": group}, utilization) for group in groups]
+def _named_gpus(name: str, group: ServerGroup, gpus: Sequence[str]) -> list[str]:
+    chosen, size, label = select_gpus(group.devices or [], gpus), group.tensor_parallel_size, _label(name, group)
+    if len(chosen) != size * (group.count or len(chosen) // size):
+        raise UserError(f"{label}.devices must name {label}.tensor_parallel_size = {size} GPUs for each server.")
+    return chosen
 
 
-def place(
-    settings: ServerSettings, gpus: Sequence[str], environment: Mapping[str, str], take_turns: bool = False
-) -> Placement:
-    """Servers take the last GPUs and the trainer the rest. If none are left, the two share them all.
+def _claims(groups: Groups, gpus: Sequence[str], share: float) -> dict[str, list[str]]:
+    """Groups without `devices` take the last GPUs that are free. A lone one for the policy takes a `share` of those."""
+    claims = {name: _named_gpus(name, group, gpus) for name, group in groups.items() if group.devices}
+    lone = sum(not isinstance(group, FrozenModel) for group in groups.values()) == 1
+    for name in sorted(groups, key=lambda n: (not isinstance(groups[n], FrozenModel), groups[n].colocate)):
+        if name in claims:
+            continue
+        group, free = groups[name], [gpu for gpu in gpus if not any(gpu in each for each in claims.values())]
+        portion = 1 if group.colocate else share if lone and not isinstance(group, FrozenModel) else 0
+        size = group.tensor_parallel_size
+        if (needed := size * (group.count or max(1, int(len(free) * portion) // size))) > len(free):
+            label = _label(name, group)
+            raise UserError(f"{label}.count x {label}.tensor_parallel_size is {needed}, but {len(free)} GPUs are free.")
+        claims[name] = free[-needed:]
+    users = Counter(gpu for each in claims.values() for gpu in each)
+    for name, group in groups.items():
+        if not group.gpu_memory_utilization and any(users[gpu] > 1 for gpu in claims[name]):
+            raise UserError(f"{_label(name, group)} shares a GPU with other servers. Set its gpu_memory_utilization.")
+    return claims
+
+
+def _on_gpus(groups: Groups, claims: Mapping[str, Sequence[str]]) -> list[ServerPlace]:
+    servers = []
+    for name, group in groups.items():
+        size = group.tensor_parallel_size
+        for number in range(len(claims[name]) // size):
+            visible = ",".join(claims[name][number * size :][:size])
+            servers.append(ServerPlace(name, number, group, {"CUDA_VISIBLE_DEVICES": visible}))
+    return servers
+
+
+def _on_cpu(groups: Groups, environment: Mapping[str, str], take_turns: bool) -> list[ServerPlace]:
+    servers = [ServerPlace(name, n, group, {}) for name, group in groups.items() for n in range(group.count or 1)]
+    for server in (server for server in servers if take_turns or server.settings.colocate):
+        threads = min(len(os.sched_getaffinity(0)) // len(servers) or 1, MOST_THREADS)
+        server.environment["OMP_NUM_THREADS"] = environment.get("OMP_NUM_THREADS", str(threads))
+    return servers
+
+
+def _with_share(group: ServerGroup, share: float) -> ServerGroup:
+    return group.model_copy(update={"gpu_memory_utilization": group.gpu_memory_utilization or share})
+
+
+def place(groups: Groups, gpus: Sequence[str], environment: Mapping[str, str], take_turns: bool = False) -> Placement:
+    """The trainer has the GPUs that no server keeps. If there are none, it shares the memory of them all.
 
     On a CPU, servers that never generate during the trainer's step have its cores too.
     """
-    utilization = settings.gpu_memory_utilization
-    if settings.count == 0:
-        return Placement({}, [])
-    if not gpus and not settings.devices:
-        count = settings.count or 1
-        threads = environment.get("OMP_NUM_THREADS", min(len(os.sched_getaffinity(0)) // count or 1, MOST_THREADS))
-        return Placement(
-            {}, [ServerPlace({"OMP_NUM_THREADS": str(threads)} if take_turns else {}, utilization)] * count
-        )
-    serving = _server_gpus(settings, gpus)
-    training = [gpu for gpu in gpus if gpu not in serving]
+    groups = {name: group for name, group in groups.items() if group.count != 0}
+    if not (groups and (gpus or any(group.devices for group in groups.values()))):
+        return Placement({}, _on_cpu(groups, environment, take_turns))
+    claims, kept = _claims(groups, gpus, 0.5), dict.fromkeys(gpus, 0.0)
+    for name, group in groups.items():
+        for gpu in () if group.colocate else claims[name]:
+            kept[gpu] += group.gpu_memory_utilization or SHARED_SERVER
+    training = [gpu for gpu in gpus if not kept[gpu]]
     trainer = {"CUDA_VISIBLE_DEVICES": ",".join(training or gpus)}
-    if not training:
-        utilization = utilization or SHARED_SERVER
-        # JAX has two names for its share, and refuses to be given both.
-        if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & environment.keys():
-            if utilization >= SHARED_TOTAL:
-                raise UserError(
-                    f"server.gpu_memory_utilization = {utilization} leaves the trainer no room on the GPU they share. "
-                    f"The two have {SHARED_TOTAL} between them."
-                )
-            trainer["XLA_CLIENT_MEM_FRACTION"] = f"{SHARED_TOTAL - utilization:.2f}"
-    return Placement(trainer, _servers_on(serving, settings.tensor_parallel_size, utilization))
+    if any(group.colocate for group in groups.values()):
+        trainer["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # The others never give memory back to the driver.
+    # JAX has two names for its share, and refuses to be given both.
+    if not (training or {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & environment.keys()):
+        if (most := max(kept.values())) >= SHARED_TOTAL:
+            raise UserError(
+                f"server.gpu_memory_utilization = {most} leaves the trainer no room on the GPU they share. "
+                f"The two have {SHARED_TOTAL} between them."
+            )
+        trainer["XLA_CLIENT_MEM_FRACTION"] = f"{SHARED_TOTAL - most:.2f}"
+    for name, group in groups.items():
+        if group.colocate or not training:
+            groups[name] = _with_share(group, SHARED_TOTAL if group.colocate else SHARED_SERVER)
+    return Placement(trainer, _on_gpus(groups, claims))
 
 
-def place_alone(settings: ServerSettings, gpus: Sequence[str]) -> Placement:
+def place_alone(groups: Groups, gpus: Sequence[str]) -> Placement:
     """With no trainer beside them, servers take every GPU."""
-    if settings.count == 0 or not (gpus or settings.devices):
-        return place(settings, gpus, {})
-    size = settings.tensor_parallel_size
-    count = settings.count or (None if settings.devices else max(1, len(gpus) // size))
-    serving = _server_gpus(settings.model_copy(update={"count": count}), gpus)
-    return Placement({}, _servers_on(serving, size, settings.gpu_memory_utilization))
+    groups = {name: group for name, group in groups.items() if group.count != 0}
+    if not (gpus or any(group.devices for group in groups.values())):
+        return place(groups, gpus, {})
+    return Placement({}, _on_gpus(groups, _claims(groups, gpus, 1)))

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from rollout.sample import Sample
 from tandem.metrics import mean_reward
+from tandem.stopwatch import PARTS
 
 # Prompts and replies pass through here, so nothing is read as markup.
 console = Console(markup=False, emoji=False, highlight=False)
@@ -45,7 +46,9 @@ def _number(value: float | None, form: str = ".3f") -> str:
 class Progress:
     def __init__(self, steps: int | None) -> None:
         self.step = 0
-        self._steps = steps
+        self.steps = steps
+        self.version: int | None = None
+        self.awaited, self.seconds = "the start", dict[str, float]()
         self._reward: float | None = None
         self._durations: deque[float] = deque(maxlen=5)
         self._spinner = Spinner("dots")
@@ -59,12 +62,12 @@ class Progress:
             yield
 
     def _summary(self) -> str:
-        if self._steps is None:
+        if self.steps is None:
             return ""
-        parts = [f"step {self.step}/{self._steps}"]
+        parts = [f"step {self.step}/{self.steps}"]
         if self._durations:
             # The median ignores the steps that included compiling, or waiting for a server to start.
-            seconds = sorted(self._durations)[(len(self._durations) - 1) // 2] * (self._steps - self.step)
+            seconds = sorted(self._durations)[(len(self._durations) - 1) // 2] * (self.steps - self.step)
             parts += [f"reward {_number(self._reward)}", f"{timedelta(seconds=round(seconds))} left"]
         return "  ".join(parts)
 
@@ -73,6 +76,7 @@ class Progress:
         self._printed_at = time.monotonic()
 
     def waiting(self, what: str) -> None:
+        self.awaited, what = what, printable(what)
         line = f"{self._summary()}  waiting for {what}".lstrip()
         self._spinner.update(text=Text(line))
         # With no terminal, a line says what start-up is at, and later what a long silence is about.
@@ -86,6 +90,7 @@ class Progress:
         self.step, details = metrics["step"], []
         if self.step:
             self._reward = metrics["reward"]
+            self.seconds = {part: seconds for part in PARTS if (seconds := metrics.get(f"{part}_seconds"))}
             self._durations.append(metrics["step_seconds"])
             details = [f"gap {metrics['logprob_gap']:.1e}"] if "logprob_gap" in metrics else []
             details += [f"{metrics[kind]} {kind}" for kind in ("errors", "timeouts") if metrics.get(kind)]

@@ -1,15 +1,18 @@
 """Turns a run's settings into what the trainer needs, with the user's loss and advantage loaded."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rollout import plugins
+from rollout.server.gpus import least_memory, visible_gpus
 from tandem.config import RunConfig
 from trainer_jax.advantages import Advantage, Scored
 from trainer_jax.algorithms import is_plugin
 from trainer_jax.losses import Loss
+from trainer_jax.memory import GPU_SHARE
 from trainer_jax.precision import Precision
 from trainer_jax.trainer import Recipe
 
@@ -36,6 +39,13 @@ def _loss(path: str) -> Loss:
     return call
 
 
+def _capacity() -> int | None:
+    """The allocator with which the trainer takes turns does not tell JAX how much there is."""
+    if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "platform" or not visible_gpus():
+        return None
+    return int(least_memory() * float(os.environ.get("XLA_CLIENT_MEM_FRACTION", GPU_SHARE)))
+
+
 def make_recipe(config: RunConfig, last_step: int) -> Recipe:
     advantage, loss = str(config.algorithm.advantage), str(config.algorithm.loss)
     return Recipe(
@@ -49,4 +59,5 @@ def make_recipe(config: RunConfig, last_step: int) -> Recipe:
         config.seed,
         _advantage(advantage) if is_plugin(advantage) else None,
         _loss(loss) if is_plugin(loss) else None,
+        capacity=_capacity(),
     )

@@ -1,5 +1,6 @@
 """The folder that a run writes, and resumes from."""
 
+import io
 import json
 import logging
 import math
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
 
@@ -19,19 +21,21 @@ from rollout.explorer import Position
 from rollout.replay import read_samples
 from rollout.sample import Sample, to_json
 from tandem.config import RunConfig
+from tandem.stopwatch import Span
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+TIMELINE = "timeline.jsonl"
 # What a run overwrites or prunes. In a folder that is not yet a run, these are somebody else's.
-OWNED = ("config.toml", "metrics.jsonl", "rollouts", "evals", "checkpoints", "model")
+OWNED = ("config.toml", "metrics.jsonl", "rollouts", "evals", "checkpoints", "model", "gaps", TIMELINE)
 
 
-def _replace(path: Path, text: str) -> None:
+def _replace(path: Path, content: str | bytes) -> None:
     """A kill leaves either the old content or the new."""
     path.parent.mkdir(exist_ok=True)
     scratch = path.with_name(f".{path.name}.tmp")
-    scratch.write_text(text, encoding="utf-8")
+    scratch.write_bytes(content.encode() if isinstance(content, str) else content)
     scratch.replace(path)
 
 
@@ -113,12 +117,16 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Drop the record of the steps after `step`, which are about to run again. At 0, drop it all."""
         last = step or -1
-        if self._metrics.exists():
-            lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
+        for file in filter(Path.exists, (self._metrics, self.path / TIMELINE)):
+            lines = file.read_text(encoding="utf-8").splitlines(keepends=True)
             # A line without its end was being written when the run was killed.
             kept = (line for line in lines if line.endswith("\n") and line.strip() and json.loads(line)["step"] <= last)
-            _replace(self._metrics, "".join(kept))
-        for file in (*self.path.glob("rollouts/*.jsonl"), *self.path.glob("evals/*.jsonl")):
+            _replace(file, "".join(kept))
+        for file in (
+            *self.path.glob("rollouts/*.jsonl"),
+            *self.path.glob("evals/*.jsonl"),
+            *self.path.glob("gaps/*.npz"),
+        ):
             if file.stem.isdecimal() and int(file.stem) > last:
                 file.unlink()
         for unfinished in (*self.checkpoints.glob("*.orbax-checkpoint-tmp*"), *self.path.glob(".model-*")):
@@ -128,6 +136,17 @@ class RunFolder:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(to_json(finite) + "\n")
+
+    def append_timeline(self, step: int, spans: Sequence[Span]) -> None:
+        rounded = [(who, what, round(start, 3), round(end, 3)) for who, what, start, end in spans]
+        with (self.path / TIMELINE).open("a", encoding="utf-8") as file:
+            file.write(to_json({"step": step, "spans": rounded}) + "\n")
+
+    def write_gaps(self, step: int, gaps: Mapping[int, np.ndarray]) -> None:
+        """By line of the step's rollouts."""
+        content, values = io.BytesIO(), np.concatenate([[], *gaps.values()], dtype=np.float32)
+        np.savez(content, line=np.array([*gaps], int), length=np.array([*map(len, gaps.values())], int), gap=values)
+        _replace(self.path / "gaps" / f"{step}.npz", content.getvalue())
 
     def write_samples(self, kind: str, step: int, samples: Sequence[Sample]) -> None:
         _replace(self.path / kind / f"{step}.jsonl", "".join(f"{sample.to_json()}\n" for sample in samples))

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import numpy as np
+
 from bridge.convert.checkpoint import Checkpoint, Info, as_path
 from bridge.convert.saver import Saver
 from bridge.errors import UserError
@@ -108,6 +110,14 @@ class Team:
         own = self._publisher.service.bytes_sent
         self.bytes_sent = sum(hosts.gather(own)) if hosts.several() else own
         return self._trainer.step(samples, step)
+
+    @property
+    def gaps(self) -> dict[int, np.ndarray]:
+        return self._trainer.gaps
+
+    def move(self, memory: str) -> None:
+        self._order("move", memory=memory)
+        self._trainer.move(memory)
 
     def publish(self, step: int) -> Version:
         # Until then the version before the last is in memory too, and the last is still being read from the others.

@@ -40,10 +40,10 @@ class Link:
         with suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
-                if self.down:
-                    near.close()
+                far = socket.socket()
+                if self.down or far.connect_ex(self._targets[self.connections % len(self._targets)]):
+                    near.close(), far.close()
                     continue
-                far = socket.create_connection(self._targets[self.connections % len(self._targets)])
                 self.connections += 1
                 self._sockets += [near, far]
                 for end in (near, far):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Score = Callable[[Params, Params, Microbatch], Any]
 # From those and the micro-batch's columns: each token's `loss`, and whatever else is to be summed.
 Terms = Callable[[Any, Mapping[str, Array]], dict[str, Array]]
+GAPS = "gaps"
 
 
 class Totals(NamedTuple):
@@ -38,13 +39,16 @@ class Totals(NamedTuple):
 def accumulate(
     score: Score, terms: Terms, params: Params, frozen: Params, gradient: Params, batch: Microbatch
 ) -> tuple[Params, dict[str, Array]]:
+    """Gives the sums, and under `GAPS` each token's logprob gap."""
+
     def loss_of(params: Params) -> tuple[Array, dict[str, Array]]:
         columns, values = batch.columns, terms(score(params, frozen, batch), batch.columns)
         weighted = values | {"loss": values["loss"] * columns["weight"]}
         sums = {
             name: jnp.where(columns["mask"] > 0, value, 0).sum(dtype=jnp.float32) for name, value in weighted.items()
         }
-        return sums["loss"], sums
+        gaps = {GAPS: jnp.where(columns["mask"] > 0, values["logprob_gap"], 0)} if "logprob_gap" in values else {}
+        return sums["loss"], sums | gaps
 
     more, sums = jax.grad(loss_of, has_aux=True)(params)
     return jax.tree.map(jnp.add, gradient, more), sums
@@ -88,15 +92,20 @@ class Learner:
         return [results[number] for number in range(len(items))]
 
     def gradient(self, items: Sequence[Item]) -> Totals:
-        gradient, running = self._zeros(), list[dict[str, Array]]()
+        """An item that has no `gaps` yet gets them."""
+        gradient, running, placed = self._zeros(), list[dict[str, Array]](), list[Places]()
         columns = sorted(set.intersection(*(set(item.columns) for item in items))) if items else []
-        for batch, _ in self._batches(items, columns):
+        for batch, places in self._batches(items, columns):
             # Each is packed and sent while the one before runs. Staying no further ahead keeps Ctrl-C prompt.
             jax.block_until_ready(running[-2:-1])
             gradient, sums = self._accumulate(self.params, self.frozen, gradient, batch)
             running.append(sums)
+            placed.append(places)
         total = {"loss": 0.0}
-        for sums in jax.device_get(running):
+        for sums, places in zip(jax.device_get(running), placed, strict=True):
+            if (gaps := sums.pop(GAPS, None)) is not None:
+                for number in (number for number in places if items[number].gaps is None):
+                    items[number].gaps = gaps[places[number]]
             total = {name: total.get(name, 0.0) + float(value) for name, value in sums.items()}
         return Totals(gradient, total)
 

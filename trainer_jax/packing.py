@@ -32,6 +32,8 @@ class Item:
     """Among the step's scored samples."""
     idle: bool = False
     """It adds nothing to the policy's gradient, and counts only in the normalisation."""
+    gaps: np.ndarray | None = None
+    """How far the trainer's logprobs were from the sampler's, at its first pass."""
 
     @property
     def length(self) -> int:

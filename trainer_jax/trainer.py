@@ -51,6 +51,7 @@ class Recipe:
     advantage: Advantage | None = None  # These two are plugins.
     loss: losses.Loss | None = None
     kernels: Sequence[Kernel] | None = None  # To try for attention, in place of those for the devices.
+    capacity: int | None = None  # Of each device in bytes, in place of what JAX reports.
 
 
 @contextmanager
@@ -83,7 +84,7 @@ class Trainer:
         platform = self.mesh.devices.flat[0].platform
         kernels = (recipe.kernels or kernels_for(platform)) if settings.fused_attention else []
         self.kernel = first_correct(kernels, self.mesh, model, precision.compute)
-        shape, capacity = MeshShape(**self.mesh.shape), device_memory()
+        shape, capacity = MeshShape(**self.mesh.shape), recipe.capacity or device_memory()
         state = state_bytes(model, shape, settings, self._algorithm, lora or LoraSettings())
         own = [capacity, self.kernel.name if self.kernel else "plain attention"]
         capacities, chosen = zip(*(hosts.gather(own) if hosts.several() else [own]), strict=True)
@@ -92,6 +93,8 @@ class Trainer:
         room = min(capacities) - sum(state.values())
         budget = Budget(model, shape, settings, room, platform, fused=self.kernel is not None)
         self.width = budget.width()
+        self.gaps: dict[int, np.ndarray] = {}
+        """Each token's logprob gap in the last step, by the number of its sample."""
         self.decoder = partial(
             Decoder,
             model=model,
@@ -126,6 +129,18 @@ class Trainer:
                 learner.optimizer.state = resume_from.restore(f"{prefix}optimizer", learner.optimizer.layout)
             else:
                 learner.optimizer.start()
+
+    def move(self, memory: str) -> None:
+        """All that lasts between steps goes to "pinned_host", or back to "device"."""
+        trees = [self._reference]
+        for learner in self._learners().values():
+            state = learner.optimizer.state
+            moments = [] if self._recipe.settings.offload_optimizer else [state["mu"], state["nu"]]
+            trees += [learner.params, learner.frozen, *moments]
+        for tree in trees:
+            for name in tree:
+                moved = jax.device_put(tree[name], tree[name].sharding.with_memory_kind(memory))
+                tree[name] = moved.block_until_ready()
 
     def _learners(self) -> dict[str, Learner]:
         return {"": self.policy} | ({"critic_": self.critic} if self.critic else {})
@@ -194,4 +209,7 @@ class Trainer:
             policy.append(self.policy.learn(self._weighted(part), rate))
         if not parts or any(update["skipped"] for update in (*policy, *critic)):
             log.warning("An update was skipped: %s.", "it is not finite" if parts else "the step has no scored tokens")
+        lines = {id(sample): line for line, sample in enumerate(samples)}
+        measured = (item for part in parts[:1] for item in part if item.columns["sampled"].any())
+        self.gaps = {lines[id(scored[item.position].sample)]: item.gaps for item in measured if item.gaps is not None}
         return step_metrics(scored, items, parts, policy, critic) | {"learning_rate": rate or 0.0}

@@ -40,9 +40,7 @@ class AgentTask(dict[str, Any]):
 
 def check_agent(args: Args) -> None:
     check_exposure(args.gateway.listen, args.insecure)
-    if path := args.agent_function_path:
-        plugins.check_signature(path, plugins.load_function(path), "task", "base_url", "api_key")
-    elif not shutil.which(program := shlex.split(args.agent_command or "")[0], path=search_path()):
+    if args.agent_command and not shutil.which(program := shlex.split(args.agent_command)[0], path=search_path()):
         raise UserError(f"rollout.agent_command: {program} is not a program. A script needs its interpreter before it.")
     _wording(args)
 

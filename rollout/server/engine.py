@@ -4,9 +4,10 @@ import asyncio
 import dataclasses
 import os
 import tempfile
+import time
 import uuid
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
@@ -41,6 +42,8 @@ ACCELERATOR_ARGUMENTS = {"dtype": "bfloat16"}
 FINISH_REASONS = {"stop": wire.FINISH_REASON_STOP, "length": wire.FINISH_REASON_LENGTH}
 # A reply carries the first token, and then this many: the most that a crash can lose.
 TOKENS_PER_REPLY = 8
+# An engine that is loading weights answers no ping, and for a while that is no fault.
+PING_SECONDS, LOADING_SECONDS, HUNG_SECONDS = 0.5, 120, 600
 
 
 def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dict[str, Any]:
@@ -51,6 +54,7 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     return {
         **({"enable_lora": True, "max_lora_rank": room} if settings.max_lora_rank else {}),
         **(CPU_ARGUMENTS if on_cpu else ACCELERATOR_ARGUMENTS),
+        **({"enable_sleep_mode": True} if settings.colocate and not on_cpu else {}),
         "disable_log_stats": True,
         "max_model_len": -1,  # The model's own, or as much of it as the cache holds.
         **settings.model_dump(
@@ -67,7 +71,7 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     }
 
 
-def sampling_params(asked: wire.SamplingParams, room: int) -> SamplingParams:
+def sampling_params(asked: wire.SamplingParams, room: int, per_reply: int = 0) -> SamplingParams:
     return SamplingParams(
         max_tokens=min(asked.max_new_tokens, room) if asked.HasField("max_new_tokens") else room,
         temperature=check_temperature(asked.temperature) if asked.HasField("temperature") else 1.0,
@@ -81,7 +85,7 @@ def sampling_params(asked: wire.SamplingParams, room: int) -> SamplingParams:
         detokenize=bool(asked.stop),
         skip_special_tokens=False,
         output_kind=RequestOutputKind.DELTA,
-        stream_interval=TOKENS_PER_REPLY,
+        stream_interval=per_reply or TOKENS_PER_REPLY,
     )
 
 
@@ -116,7 +120,8 @@ def _reply(part: Any, first: int, starts: Starts) -> wire.GenerateResponse:
 class Engine:
     def __init__(self, llm: AsyncLLM) -> None:
         self.llm = llm
-        self._loads = 0
+        self._loads, self.asleep, self._answered = 0, False, time.monotonic()
+        self._paused = asyncio.Lock()  # Waking would end a load's pause, and a load needs the memory.
         self._adapter: LoRARequest | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="tandem-adapter-")
 
@@ -149,7 +154,7 @@ class Engine:
         return self.llm.generate(salted, params, name, **options | {"lora_request": self._adapter})
 
     async def generate(
-        self, tokens: list[int], asked: wire.SamplingParams
+        self, tokens: list[int], asked: wire.SamplingParams, per_reply: int = 0
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
         """Raises `UserError` for a request that cannot be answered."""
         context = self.llm.model_config.max_model_len
@@ -159,7 +164,7 @@ class Engine:
         starts: Starts = []
         sent = 0
         try:
-            params = sampling_params(asked, context - len(tokens))
+            params = sampling_params(asked, context - len(tokens), per_reply)
             async with aclosing(self.run(tokens_input(tokens), params, name)) as outputs:
                 async for output in outputs:
                     [part] = output.outputs
@@ -202,12 +207,18 @@ class Engine:
 
         Running requests keep their tokens. Without `keep_cache` they compute their cache again under the new weights.
         """
-        await self.llm.pause_generation(mode="keep", clear_cache=not keep_cache)
-        await self.llm.start_weight_update()
-        await self.llm.update_weights(WeightTransferUpdateRequest({"path": file, "names": names}))
-        await self.llm.finish_weight_update(_tag(version))
-        self._loads += 1
-        await self.llm.resume_generation()
+        async with self._changing(keep_cache):
+            await self.llm.start_weight_update()
+            await self.llm.update_weights(WeightTransferUpdateRequest({"path": file, "names": names}))
+            await self.llm.finish_weight_update(_tag(version))
+
+    @asynccontextmanager
+    async def _changing(self, keep_cache: bool) -> AsyncIterator[None]:
+        async with self._paused:
+            await self.llm.pause_generation(mode="keep", clear_cache=not keep_cache)
+            yield
+            self._loads += 1
+            await self.llm.resume_generation()
 
     def stage_adapter(self, weights: Mapping[str, np.ndarray], adapter: Adapter) -> None:
         """vLLM reads the folder only when it is told to."""
@@ -217,17 +228,38 @@ class Engine:
 
     async def load_adapter(self, version: Version, keep_cache: bool) -> None:
         """It stays beside the base. Merged into bfloat16, small updates would be rounded away."""
-        await self.llm.pause_generation(mode="keep", clear_cache=not keep_cache)
-        await self.llm.add_lora(LoRARequest("policy", 1, self._scratch.name, load_inplace=True))
-        await self.rename(version)
-        self._adapter, self._loads = LoRARequest("policy", 1, self._scratch.name), self._loads + 1
-        await self.llm.resume_generation()
+        async with self._changing(keep_cache):
+            await self.llm.add_lora(LoRARequest("policy", 1, self._scratch.name, load_inplace=True))
+            await self.rename(version)
+            self._adapter = LoRARequest("policy", 1, self._scratch.name)
+
+    @asynccontextmanager
+    async def sleeping(self) -> AsyncIterator[None]:
+        """The weights go to the host and the cache is dropped. Running requests compute theirs again afterwards."""
+        async with self._paused:
+            await self.llm.sleep(level=1, mode="keep")
+            self.asleep = True
+            yield
+            await self.llm.wake_up()
+            self.asleep = False
+
+    @property
+    def responds(self) -> bool:
+        return time.monotonic() - self._answered < (LOADING_SECONDS if self._paused.locked() else 4 * PING_SECONDS)
 
     async def watch(self) -> None:
-        """Raises once the engine's process has died."""
+        """Raises once the engine's process has died or hung. It answers a call between two of its steps."""
         while True:
-            await self.llm.check_health()
-            await asyncio.sleep(1)
+            ping = asyncio.ensure_future(self.llm.get_weight_version())
+            for _ in range(HUNG_SECONDS):
+                await self.llm.check_health()
+                if (await asyncio.wait([ping], timeout=1))[0]:
+                    break
+            else:
+                raise UserError(f"vLLM has not responded for {HUNG_SECONDS} s.")
+            ping.result()
+            self._answered = time.monotonic()
+            await asyncio.sleep(PING_SECONDS)
 
     def close(self) -> None:
         self.llm.shutdown()

@@ -21,13 +21,16 @@ class Gate:
         self._swap_due = self._swapping = False
         self._changed = asyncio.Event()
 
-    def _notify(self) -> None:
+    def notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
 
     @asynccontextmanager
     async def request(self, demand: Version | None, exact: bool, patience: float) -> AsyncIterator[None]:
@@ -46,7 +49,7 @@ class Gate:
         finally:
             self._holders -= holds
             if holds and not self._holders:
-                self._notify()
+                self.notify()
 
     @asynccontextmanager
     async def swap(self, version: Version) -> AsyncIterator[None]:
@@ -57,8 +60,8 @@ class Gate:
         yield
         self.version = self._offered = version
         self._swap_due = self._swapping = False
-        self._notify()
+        self.notify()
 
     def refuse(self, version: Version) -> None:
         self._offered = version
-        self._notify()
+        self.notify()

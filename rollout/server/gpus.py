@@ -29,3 +29,9 @@ def select_gpus(indices: Sequence[int], gpus: Sequence[str] | None = None) -> li
     if max(indices) >= len(gpus) or len(set(indices)) < len(indices):
         raise UserError(f"devices = {list(indices)} must name different GPUs among the {len(gpus)} that are visible.")
     return [gpus[index] for index in indices]
+
+
+def least_memory() -> int:
+    """In bytes, of this machine's smallest GPU."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    return min(map(int, subprocess.check_output(query).split())) * 2**20

@@ -40,6 +40,8 @@ def serve(model: str, settings: ServeSettings) -> None:
     """Run until a signal arrives or the engine dies."""
     if find_spec("vllm") is None:
         raise UserError("Serving needs vLLM. Install Tandem with its `server` extra.")
+    if settings.role and (settings.weights or not settings.trainer):
+        raise UserError("--role is for a frozen model: give --trainer, and no --weights.")
     network.check_exposure(settings.listen, settings.insecure)
     if settings.weights:
         Source(settings.weights).close()  # Reports a bad address, URL or certificate.
@@ -84,15 +86,15 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
         log.info("vLLM started in %.0f s.", time.monotonic() - began)
         gate = Gate(settings.drain)
         follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank) if settings.weights else None
-        services = RolloutService(engine, gate, follower).as_services()
-        server, address = await network.start_async_server(settings.listen, services, settings.insecure)
+        service = RolloutService(engine, gate, follower, settings)
+        server, address = await network.start_async_server(settings.listen, service.as_services(), settings.insecure)
         stack.push_async_callback(server.stop, None)
 
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        tasks = [asyncio.create_task(stop.wait()), asyncio.create_task(engine.watch())]
+        tasks = [asyncio.create_task(work) for work in (stop.wait(), engine.watch(), service.take_turns())]
         if follower:
             tasks.append(asyncio.create_task(follower.run()))
         if http:
@@ -101,7 +103,7 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
             tasks.append(web.serve(await build_app(engine, gate, name, settings), http[0], uses_tls()))
             log.info("OpenAI's routes are at %s://%s/v1.", "https" if uses_tls() else "http", http[1])
         if trainer:
-            tasks.append(asyncio.create_task(_register(trainer, settings.advertise or address, bool(settings.trainer))))
+            tasks.append(asyncio.create_task(_register(trainer, settings.advertise or address, service, settings)))
         for task in tasks:
             stack.callback(task.cancel)
         log.info("Listening on %s.", address)
@@ -110,16 +112,17 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
             done.pop().result()
 
 
-async def _register(trainer: str, address: str, must_be_trainer: bool) -> None:
+async def _register(trainer: str, address: str, service: RolloutService, settings: ServeSettings) -> None:
     """Keep offering this server, so that the trainer may start later, or start again."""
     # A plain weight service has no registry, and the follower already reports a source that is down.
-    quiet = () if must_be_trainer else (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAVAILABLE)
+    quiet = () if settings.trainer else (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAVAILABLE)
     last = None
     async with network.open_async_channel(trainer) as channel:
         registry = RegistryServiceStub(channel)
         while True:
             try:
-                await registry.Register(RegisterRequest(address=address), metadata=token_metadata(), timeout=10)
+                request = RegisterRequest(address=address, role=settings.role or "", state=service.state)
+                await registry.Register(request, metadata=token_metadata(), timeout=10)
                 last = None
             except grpc.aio.AioRpcError as error:
                 if error.code() not in (last, *quiet):

@@ -1,6 +1,7 @@
 """The rollout service in front of an engine."""
 
-from contextlib import aclosing
+import asyncio
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,9 +9,10 @@ import grpc
 
 from bridge.errors import UserError
 from bridge.network import Services
-from bridge.versions import from_wire
+from bridge.versions import from_wire, to_wire
 from rollout.server.follower import Follower
 from rollout.server.gate import Gate, WrongVersion
+from rollout.server.settings import ServeSettings
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, add_RolloutServiceServicer_to_server
 
@@ -19,11 +21,24 @@ if TYPE_CHECKING:
 
 # After this long a request goes back with the reason, so that the trainer can show it or ask elsewhere.
 VERSION_WAIT_SECONDS = 30
+REPORT_SECONDS = 1.0
 
 
 class RolloutService(RolloutServiceServicer):
-    def __init__(self, engine: "Engine", gate: Gate, follower: Follower | None) -> None:
-        self._engine, self._gate, self._follower = engine, gate, follower
+    def __init__(self, engine: "Engine", gate: Gate, follower: Follower | None, settings: ServeSettings) -> None:
+        self._engine, self._gate, self._follower, self._settings = engine, gate, follower, settings
+        self._sleeps: asyncio.Queue[tuple[asyncio.Event, asyncio.Event]] = asyncio.Queue()
+
+    @property
+    def state(self) -> wire.ServerState:
+        return wire.ServerState(
+            version=to_wire(self._gate.version),
+            problem=self._problem(),
+            name=self._settings.name,
+            devices=self._settings.tensor_parallel_size,
+            asleep=self._engine.asleep,
+            frozen=self._follower is None,
+        )
 
     def as_services(self) -> Services:
         return {"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, self)}
@@ -38,7 +53,9 @@ class RolloutService(RolloutServiceServicer):
         try:
             async with (
                 self._gate.request(demand, kind == "exact_version", VERSION_WAIT_SECONDS),
-                aclosing(self._engine.generate(list(request.tokens), request.sampling)) as replies,
+                aclosing(
+                    self._engine.generate(list(request.tokens), request.sampling, request.tokens_per_reply)
+                ) as replies,
             ):
                 async for reply in replies:
                     # Not `yield`, so that a cancelled call unwinds here and releases the gate at once.
@@ -57,6 +74,37 @@ class RolloutService(RolloutServiceServicer):
                 return await self._engine.score(list(request.tokens), request.start)
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def Watch(self, request: wire.WatchRequest, context: grpc.aio.ServicerContext) -> None:  # type: ignore[override]
+        while True:
+            state = self.state
+            if self._engine.responds:
+                await context.write(state)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REPORT_SECONDS):
+                    while self.state == state:
+                        await self._gate.changed()
+
+    async def Sleep(self, request: wire.SleepRequest, context: grpc.aio.ServicerContext) -> None:  # type: ignore[override]
+        if not self._settings.colocate:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "It was started without --colocate.")
+        self._sleeps.put_nowait((asleep := asyncio.Event(), over := asyncio.Event()))
+        try:
+            await asleep.wait()
+            await context.write(wire.SleepResponse())
+            await asyncio.Event().wait()
+        finally:
+            over.set()
+
+    async def take_turns(self) -> None:
+        """Apart from the calls, since one that is cancelled halfway would leave the engine asleep."""
+        while True:
+            asleep, over = await self._sleeps.get()
+            async with self._engine.sleeping():
+                asleep.set()
+                self._gate.notify()
+                await over.wait()
+            self._gate.notify()
 
     def _problem(self) -> str:
         return self._follower.problem if self._follower else ""

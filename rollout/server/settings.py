@@ -1,8 +1,9 @@
-"""The `[server]` section, and the flags of `tandem serve`. Importing this needs no vLLM."""
+"""The `[server]` and `[models]` sections, and the flags of `tandem serve`. Importing this needs no vLLM."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from bridge.settings import Address, Anchored, Section, absolute_if_present
 
@@ -15,6 +16,15 @@ RESERVED_ENGINE_ARGS = (
     "generation_config",
     "enable_lora",
 )
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+        raise ValueError("A name has only letters, digits, - and _")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
 
 
 class EngineSettings(Section):
@@ -36,6 +46,9 @@ class EngineSettings(Section):
     drain: bool = False
     """Finish running requests before each swap of the weights, instead of continuing them on the new ones."""
 
+    colocate: bool = False
+    """Share the trainer's GPUs by taking turns: vLLM sleeps during the step, and the trainer offloads after it."""
+
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine, by their Python names."""
 
@@ -50,12 +63,56 @@ class EngineSettings(Section):
         return arguments
 
 
-class ServerSettings(EngineSettings):
+class ServerGroup(EngineSettings):
     count: NonNegativeInt | None = None
     """How many servers `tandem run` starts. By default one, or as many as fill half of the GPUs."""
 
     python: Annotated[str | None, Anchored(absolute_if_present)] = None
     """The Python of another environment, which has the server extra."""
+
+
+class ServerSettings(ServerGroup):
+    groups: dict[Name, ServerGroup] = Field(default_factory=dict)
+    """Servers of several kinds, by name. What a group leaves out comes from this section."""
+
+    def all_groups(self) -> dict[str, ServerGroup]:
+        shared = self.model_dump(exclude={"groups"})
+        groups = self.groups or {"server": ServerGroup()}
+        return {name: ServerGroup(**shared | own.model_dump(exclude_unset=True)) for name, own in groups.items()}
+
+
+class FrozenModel(ServerGroup):
+    """A model that never gets updates. With neither `servers` nor `url`, `tandem run` starts it."""
+
+    path: Annotated[str | None, Anchored(absolute_if_present)] = Field(None, min_length=1)
+    """A HuggingFace folder or hub name, for its tokenizer and for the servers that are started."""
+
+    servers: list[Address] = Field(default_factory=list)
+    """HOST:PORT of each `tandem serve` that has it, besides those that register with --role."""
+
+    url: str | None = Field(None, pattern=r"^https?://[^/]")
+    """Of a stock vLLM or SGLang server."""
+
+    engine: Literal["vllm", "sglang"] = "vllm"
+    """Which of the two that is."""
+
+    served_model_name: str | None = None
+    """What that server calls the model. By default `path`."""
+
+    api_key_variable: str | None = None
+    """The environment variable that holds that server's key."""
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self.count or (self.count is None and self.path and not (self.servers or self.url)))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.url and (self.servers or self.count):
+            raise ValueError("A model with a url has no servers or count")
+        if (self.url or self.count) and not self.path:
+            raise ValueError("It needs a path")
+        return self
 
 
 class ServeSettings(EngineSettings):
@@ -76,6 +133,12 @@ class ServeSettings(EngineSettings):
 
     trainer: Address | None = None
     """The trainer to register with. By default --weights, when that is a trainer."""
+
+    role: Name | None = None
+    """Register as the frozen model of this name in the run's [models]."""
+
+    name: str = ""
+    """What `tandem status` calls this server. By default its address."""
 
     advertise: Address | None = None
     """The address at which the trainer can reach this server. By default --listen."""

@@ -45,6 +45,16 @@ class RolloutServiceStub:
                 request_serializer=rollout_dot_v1_dot_rollout__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=rollout_dot_v1_dot_rollout__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/rollout.v1.RolloutService/Watch',
+                request_serializer=rollout_dot_v1_dot_rollout__pb2.WatchRequest.SerializeToString,
+                response_deserializer=rollout_dot_v1_dot_rollout__pb2.ServerState.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_stream(
+                '/rollout.v1.RolloutService/Sleep',
+                request_serializer=rollout_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+                response_deserializer=rollout_dot_v1_dot_rollout__pb2.SleepResponse.FromString,
+                _registered_method=True)
 
 
 class RolloutServiceServicer:
@@ -68,6 +78,21 @@ class RolloutServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """The server's state: at once, after each change, and about once a second for as long as its engine responds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Frees the accelerator's memory, replies once, and wakes when the call ends. Running requests wait meanwhile.
+        FAILED_PRECONDITION: the server was started without --colocate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RolloutServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +105,16 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=rollout_dot_v1_dot_rollout__pb2.ScoreRequest.FromString,
                     response_serializer=rollout_dot_v1_dot_rollout__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=rollout_dot_v1_dot_rollout__pb2.WatchRequest.FromString,
+                    response_serializer=rollout_dot_v1_dot_rollout__pb2.ServerState.SerializeToString,
+            ),
+            'Sleep': grpc.unary_stream_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=rollout_dot_v1_dot_rollout__pb2.SleepRequest.FromString,
+                    response_serializer=rollout_dot_v1_dot_rollout__pb2.SleepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +172,60 @@ class RolloutService:
             '/rollout.v1.RolloutService/Score',
             rollout_dot_v1_dot_rollout__pb2.ScoreRequest.SerializeToString,
             rollout_dot_v1_dot_rollout__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rollout.v1.RolloutService/Watch',
+            rollout_dot_v1_dot_rollout__pb2.WatchRequest.SerializeToString,
+            rollout_dot_v1_dot_rollout__pb2.ServerState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rollout.v1.RolloutService/Sleep',
+            rollout_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+            rollout_dot_v1_dot_rollout__pb2.SleepResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,12 @@ class RolloutServiceStub:
     """
     Score: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]
     """How likely the model finds given tokens, as a teacher is asked. INVALID_ARGUMENT: it cannot score them."""
+    Watch: _grpc.UnaryStreamMultiCallable[_rollout_pb2.WatchRequest, _rollout_pb2.ServerState]
+    """The server's state: at once, after each change, and about once a second for as long as its engine responds."""
+    Sleep: _grpc.UnaryStreamMultiCallable[_rollout_pb2.SleepRequest, _rollout_pb2.SleepResponse]
+    """Frees the accelerator's memory, replies once, and wakes when the call ends. Running requests wait meanwhile.
+    FAILED_PRECONDITION: the server was started without --colocate.
+    """
 
 @_typing.type_check_only
 class RolloutServiceAsyncStub(RolloutServiceStub):
@@ -55,6 +61,12 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     """
     Score: _aio.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]  # type: ignore[assignment]
     """How likely the model finds given tokens, as a teacher is asked. INVALID_ARGUMENT: it cannot score them."""
+    Watch: _aio.UnaryStreamMultiCallable[_rollout_pb2.WatchRequest, _rollout_pb2.ServerState]  # type: ignore[assignment]
+    """The server's state: at once, after each change, and about once a second for as long as its engine responds."""
+    Sleep: _aio.UnaryStreamMultiCallable[_rollout_pb2.SleepRequest, _rollout_pb2.SleepResponse]  # type: ignore[assignment]
+    """Frees the accelerator's memory, replies once, and wakes when the call ends. Running requests wait meanwhile.
+    FAILED_PRECONDITION: the server was started without --colocate.
+    """
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
     """Samples from one model. Token ids go in and come out."""
@@ -78,6 +90,24 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.ScoreResponse, _abc.Awaitable[_rollout_pb2.ScoreResponse]]:
         """How likely the model finds given tokens, as a teacher is asked. INVALID_ARGUMENT: it cannot score them."""
+
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request: _rollout_pb2.WatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_rollout_pb2.ServerState], _abc.AsyncIterator[_rollout_pb2.ServerState]]:
+        """The server's state: at once, after each change, and about once a second for as long as its engine responds."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _rollout_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_rollout_pb2.SleepResponse], _abc.AsyncIterator[_rollout_pb2.SleepResponse]]:
+        """Frees the accelerator's memory, replies once, and wakes when the call ends. Running requests wait meanwhile.
+        FAILED_PRECONDITION: the server was started without --colocate.
+        """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -27,7 +27,7 @@ TOKEN = "shared by the tests"
 FIRST_PROMPT = [n % 64 for n in range(256)]
 # By name: the model, what it follows, and further flags. vLLM runs Qwen3 natively, and the others through transformers.
 SERVERS = {
-    "llama": ("llama", free_address, []),
+    "llama": ("llama", free_address, ["--colocate"]),
     "qwen3": ("qwen3", free_address, ["--served-model-name", "policy", "--tool-call-parser", "hermes"]),
     "folder": ("qwen2-yarn", lambda: "sync", []),
     "adapting": ("llama", free_address, ["--max-lora-rank", "4"]),

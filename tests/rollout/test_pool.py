@@ -52,7 +52,7 @@ def generate(*servicers, requests=1, exact=False, balanced=False):
 def test_a_frozen_server_refuses_a_demand_for_a_version():
     async def ask():
         server, address = await start_async_server(
-            "127.0.0.1:0", RolloutService(None, Gate(False), None).as_services(), False
+            "127.0.0.1:0", RolloutService(None, Gate(False), None, None).as_services(), False
         )
         async with grpc.aio.insecure_channel(address) as channel:
             with pytest.raises(grpc.RpcError, match="frozen"):

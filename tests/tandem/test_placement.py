@@ -2,11 +2,12 @@ import pytest
 
 from bridge.errors import UserError
 from rollout.server.settings import ServerSettings
-from tandem.placement import place
+from tandem.config import RunConfig
+from tandem.placement import place, place_alone
 
 
 def placed(gpus, environment=None, **settings):
-    return place(ServerSettings(**settings), list(gpus), environment or {})
+    return place(ServerSettings(**settings).all_groups(), list(gpus), environment or {})
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,37 @@ def test_several_gpus_are_divided(gpus, settings, trainer, servers):
 def test_the_memory_of_a_single_gpu_is_divided(asked, server, trainer):
     placement = placed("0", gpu_memory_utilization=asked)
     assert placement.trainer_environment["XLA_CLIENT_MEM_FRACTION"] == trainer
-    assert [each.gpu_memory_utilization for each in placement.servers] == [server]
+    assert [each.settings.gpu_memory_utilization for each in placement.servers] == [server]
+
+
+def test_groups_and_frozen_models_get_their_own_gpus_or_take_turns_on_the_trainers():
+    groups = {"shared": {"colocate": True}, "large": {"devices": [4, 5], "tensor_parallel_size": 2, "drain": False}}
+    models = {"judge": {"path": "a/judge"}, "teacher": {"path": "a/teacher", "url": "http://127.0.0.1:1"}}
+    config = RunConfig(run_dir="r", model={"path": "m"}, server={"groups": groups, "drain": True}, models=models)
+    placement = place(config.server_groups(), list("012345"), {})
+    assert placement.trainer_environment == {"CUDA_VISIBLE_DEVICES": "0,1,2", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    found = [
+        (s.name, *s.environment.values(), s.settings.gpu_memory_utilization, s.settings.drain)
+        for s in placement.servers
+    ]
+    assert found == [
+        *((f"shared-{n}", str(n), 0.85, True) for n in range(3)),
+        ("large-0", "4,5", None, False),
+        ("judge-0", "3", None, False),
+    ]
+
+
+def test_one_gpu_can_be_taken_in_turns():
+    placement = placed("0", colocate=True)
+    assert "XLA_CLIENT_MEM_FRACTION" not in placement.trainer_environment
+    assert [(each.environment, each.settings.gpu_memory_utilization) for each in placement.servers] == [
+        ({"CUDA_VISIBLE_DEVICES": "0"}, 0.85)
+    ]
+
+
+def test_without_a_trainer_the_servers_fill_every_gpu():
+    servers = place_alone(ServerSettings(tensor_parallel_size=2).all_groups(), list("0123")).servers
+    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in servers] == ["0,1", "2,3"]
 
 
 def test_a_share_that_the_user_gave_jax_is_kept():
@@ -38,7 +69,8 @@ def test_a_share_that_the_user_gave_jax_is_kept():
 @pytest.mark.parametrize(
     ("gpus", "settings", "message"),
     [
-        ("01", {"count": 3}, "2 GPUs are visible"),
+        ("01", {"count": 3}, "2 GPUs are free"),
+        ("01", {"groups": {"a": {"devices": [1]}, "b": {"devices": [1]}}}, "groups.a shares a GPU"),
         ("01", {"devices": [2]}, "among the 2"),
         ("0123", {"devices": [0, 1, 2], "tensor_parallel_size": 2}, "2 GPUs for each server"),
         ("0", {"gpu_memory_utilization": 0.9}, "no room"),
@@ -56,5 +88,5 @@ def test_a_division_that_cannot_work_is_refused(gpus, settings, message):
 def test_cpu_servers_have_the_trainers_cores_only_if_they_take_turns(monkeypatch, cores, count, environment, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     for turns, expected in ((True, {"OMP_NUM_THREADS": threads}), (False, {})):
-        servers = place(ServerSettings(count=count), [], environment, turns).servers
+        servers = place(ServerSettings(count=count).all_groups(), [], environment, turns).servers
         assert [server.environment for server in servers] == [expected] * count

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -48,6 +50,25 @@ def test_offloaded_moments_stay_on_the_host_and_change_no_bit(make_trainer, make
         0,
         bytes_on_first_device(plain.state["optimizer"]),
     )
+
+
+@pytest.mark.parametrize("settings", [{"algorithm": {"name": "ppo", "kl_weight": 0.1}}, {"lora": {"rank": 2}}])
+def test_between_its_turns_the_trainer_holds_nothing_on_its_devices_and_changes_no_bit(
+    make_trainer, make_samples, settings
+):
+    def on_devices():
+        gc.collect()
+        return sum(each.nbytes for each in jax.live_arrays() if each.sharding.memory_kind == "device")
+
+    plain, samples = make_trainer(**settings), make_samples()
+    lines, before = [plain.step(samples) for _ in range(2)], on_devices()
+    taking_turns = make_trainer(**settings)
+    for line in lines:
+        taking_turns.move("pinned_host")
+        assert on_devices() - before < 1000
+        taking_turns.move("device")
+        assert on_devices() - before > 100_000
+        assert taking_turns.step(samples) == line
 
 
 def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compilers(make_trainer, make_samples, model):

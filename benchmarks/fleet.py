@@ -1,0 +1,124 @@
+"""What 200 servers cost the trainer: the tokens that it takes in, and its memory over a long run.
+
+The real `tandem train` runs a model of one small layer, with the quick start's tokenizer. Every reward is the same, so
+all but one episode of a step skip the passes. Run it from the repository's root: python -m benchmarks.fleet
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bridge.errors import UserError
+from bridge.network import open_async_channel
+from rollout.v1 import rollout_pb2 as wire
+from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
+from tandem.cli import NO_TELEMETRY
+from tandem.status import ask
+from tests.processes import Command, free_address
+
+SERVERS, VOCABULARY, SAMPLES = 200, 49152, 8
+CONFIG = """
+model.path = "model"
+data.path = "tasks.jsonl"
+trainer.learning_rate = 1e-6
+[rollout]
+custom_rm_path = "reward.py:same"
+max_staleness = 2
+max_concurrent_episodes = 12800
+"""
+
+
+def write_project(folder: Path) -> None:
+    import transformers
+
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, max_position_embeddings=8192, tie_word_embeddings=True, **shape
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder / "model")
+    (folder / "tasks.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"Task {n}.", "label": n}) + "\n" for n in range(999))
+    )
+    (folder / "reward.py").write_text("async def same(args, sample):\n    return 1\n")
+    (folder / "config.toml").write_text(CONFIG)
+
+
+@contextmanager
+def fleet(trainer: str) -> Iterator[list[str]]:
+    command = [sys.executable, "-m", "benchmarks.simulated_fleet", trainer, str(SERVERS), str(VOCABULARY)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield [process.stdout.readline().strip() for _ in range(SERVERS)]
+        finally:
+            process.kill()
+
+
+def observe(folder: Path, name: str, prompts: int, length: int, marks: list[int]) -> list[tuple[float, ...]]:
+    """The step, the time, the trainer's processor time and its memory, as each of the `marks` is reached."""
+    address, seen = free_address(), []
+    flags = {"run-dir": name, "weights.listen": address, "trainer.steps": 2 * marks[-1] + 9}
+    flags |= {"rollout.prompts-per-step": prompts, "rollout.max-new-tokens": length}
+    train = Command(folder / f"{name}.log", "train", "config.toml", *(f"--{k}={v}" for k, v in flags.items()))
+    with train, fleet(address):
+        for mark in marks:
+            while (step := _step(address)) < mark:
+                assert train.process.poll() is None, train.output
+                time.sleep(0.1)
+            seen.append((step, time.monotonic(), sum(train.process.cpu_times()[:2]), train.process.memory_info().rss))
+        assert sum(server.tokens > 0 for server in ask(address).servers) == SERVERS
+    return seen
+
+
+def _step(address: str) -> int:
+    try:
+        return ask(address).step
+    except UserError:
+        return 0
+
+
+async def bare_client(addresses: list[str], requests: int, length: int) -> float:
+    """The rate of a client that only reads the same streams."""
+    stubs = [RolloutServiceStub(open_async_channel(address)) for address in addresses]
+    request = wire.GenerateRequest(sampling={"max_new_tokens": length}, tokens_per_reply=512)
+
+    async def read(number: int) -> int:
+        return sum([len(reply.tokens) async for reply in stubs[number % len(stubs)].Generate(request)])
+
+    began = time.monotonic()
+    return sum(await asyncio.gather(*map(read, range(requests)))) / (time.monotonic() - began)
+
+
+def intake(folder: Path, prompts: int = 200, length: int = 4096) -> None:
+    first, last = observe(folder, "intake", prompts, length, [3, 7])
+    steps, seconds, processor, _ = (b - a for a, b in zip(first, last, strict=True))
+    tokens = steps * prompts * SAMPLES * length
+    print(f"{tokens / seconds:,.0f} tokens a second, on {processor / seconds:.2f} cores and {last[3] / 2**30:.1f} GiB.")
+    with fleet(free_address()) as addresses:
+        print(f"A bare client: {asyncio.run(bare_client(addresses, 3 * prompts * SAMPLES, length)):,.0f} a second.")
+
+
+def memory(folder: Path, prompts: int = 4, length: int = 64) -> None:
+    seen = observe(folder, "memory", prompts, length, [100, 250, 500, 750, 1000])
+    print(*(f"Step {step}: {size / 2**20:.0f} MiB." for step, *_, size in seen))
+    steps, seconds, processor, _ = (b - a for a, b in zip(seen[0], seen[-1], strict=True))
+    print(f"A step takes {seconds / steps:.3f} s, and {processor / steps:.3f} s of the trainer's processor time.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["intake", "memory"])
+    only = parser.parse_args().only
+    os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_project(Path(scratch))
+        for part in (part for part in (intake, memory) if only in (None, part.__name__)):
+            part(Path(scratch))

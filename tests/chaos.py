@@ -1,0 +1,204 @@
+"""Kills, freezes and cuts off real processes in a seeded order, and then checks the run's books.
+
+Run it from the repository's root: python -m tests.chaos
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from bridge.errors import UserError
+from tandem.cli import NO_TELEMETRY
+from tandem.status import ask
+from tests import light_server
+from tests.link import Link
+from tests.processes import PATIENCE_SECONDS, TANDEM, Command, free_address, read_lines, write_project
+
+PROMPTS, SAMPLES = 4, 8
+SETTINGS = "--rollout.max-new-tokens 24 --rollout.server-timeout 2 --trainer.save-every 3 --weights.folder sync"
+# How often each comes up, in a long run. A short one has each once.
+FAULTS = {
+    "kill_server": 2,
+    "freeze_server": 3,
+    "freeze_engine": 2,
+    "cut_connections": 5,
+    "kill_trainer": 1,
+    "kill_trainer_saving": 1,
+    "kill_trainer_publishing": 1,
+    "freeze_trainer": 1,
+    "lose_every_server": 1,
+}
+
+
+def until(condition, what):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, f"Waited in vain for {what}."
+        time.sleep(0.001)
+
+
+def send(command, number, to_leader=True):
+    for process in [*([command.process] if to_leader else []), *command.process.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+class Chaos:
+    """One server follows the trainer, and the other the sync folder. Every connection goes through a link."""
+
+    def __init__(self, folder, model, seed, program, stack):
+        self.folder, self.model, self.program, self.stack = folder, model, program, stack
+        self.random, self.run, self.started = random.Random(seed), folder / "run", 0
+        self.address, self.addresses = free_address(), [free_address(), free_address()]
+        self.links = [stack.enter_context(Link(address)) for address in (*self.addresses, self.address)]
+        write_project(folder, model)
+        self.servers = [self.serve(number) for number in range(2)]
+        self.train()
+
+    def command(self, *arguments, **options):
+        self.started += 1
+        log = self.folder / f"{self.started}-{arguments[0]}.log"
+        return self.stack.enter_context(Command(log, *arguments, **options))
+
+    def serve(self, number):
+        trainer = self.links[-1].address
+        flags = ["--weights", "sync" if number else trainer, "--trainer", trainer, "--name", f"server-{number}"]
+        flags += ["--listen", self.addresses[number], "--advertise", self.links[number].address]
+        flags += ["--engine-args", '{"kv_cache_memory_bytes": 67108864}']
+        return self.command("serve", self.model, *flags, program=self.program)
+
+    def train(self, steps=100_000):
+        flags = [*SETTINGS.split(), "--weights.listen", self.address, "--trainer.steps", steps]
+        self.trainer = self.command("train", "config.toml", *flags, "--rollout.max-staleness", self.random.randrange(3))
+
+    def status(self):
+        time.sleep(0.05)
+        assert self.trainer.process.poll() is None, self.trainer.output
+        with suppress(UserError):
+            return ask(self.address)
+
+    def progress(self):
+        until(lambda: (status := self.status()) and status.HasField("version"), "the trainer")
+        step = self.status().step
+        until(lambda: self.status().step >= step + 2, "two more steps")
+
+    def victim(self):
+        """A server that is at work, while the other is well."""
+
+        def ready():
+            servers = {each.name: each for each in self.status().servers if not each.problem}
+            return len(servers) == 2 and servers[f"server-{number}"].requests
+
+        number = self.random.randrange(2)
+        until(ready, "both servers")
+        return number
+
+    def kill_server(self):
+        send(self.servers[number := self.victim()], signal.SIGKILL)
+        self.progress()
+        self.servers[number] = self.serve(number)
+
+    def freeze_server(self, engine_only=False):
+        send(server := self.servers[self.victim()], signal.SIGSTOP, to_leader=not engine_only)
+        try:
+            self.progress()
+        finally:
+            send(server, signal.SIGCONT)
+
+    def freeze_engine(self):
+        self.freeze_server(engine_only=True)
+
+    def cut_connections(self):
+        self.victim()
+        for link in self.random.sample(self.links, self.random.randint(1, 3)):
+            link.cut()
+
+    def kill_trainer(self, during=None):
+        time.sleep(self.random.random())
+        until(lambda: not during or any(self.folder.glob(during)), during)
+        self.trainer.process.kill()
+        self.trainer.process.wait()
+        self.train()
+
+    def kill_trainer_saving(self):
+        self.kill_trainer("run/checkpoints/*tmp*")
+
+    def kill_trainer_publishing(self):
+        self.kill_trainer("sync/.global_step_*")
+
+    def freeze_trainer(self):
+        send(self.trainer, signal.SIGSTOP)
+        time.sleep(3)
+        send(self.trainer, signal.SIGCONT)
+
+    def lose_every_server(self):
+        for link in self.links[:2]:
+            link.go_down()
+        until(lambda: "server 127.0.0.1" in self.status().waiting_for, "the trainer to blame a server")
+        for link in self.links[:2]:
+            link.down = False
+
+    def finish(self):
+        self.trainer.process.terminate()
+        self.trainer.finish(status=143)
+        self.train(steps := read_lines(self.run / "metrics.jsonl")[-1]["step"] + 2)
+        self.trainer.finish()
+        return steps
+
+
+def audit(folder, steps, real):
+    run = folder / "run"
+    metrics = read_lines(run / "metrics.jsonl")
+    for lines in (metrics, read_lines(run / "timeline.jsonl")):
+        assert [line["step"] for line in lines] == list(range(steps + 1))
+    assert {file.name for file in (run / "rollouts").iterdir()} == {f"{step}.jsonl" for step in range(1, steps + 1)}
+    samples = [sample for step in range(1, steps + 1) for sample in read_lines(run / "rollouts" / f"{step}.jsonl")]
+    assert sorted(sample["index"] for sample in samples) == list(range(steps * PROMPTS * SAMPLES))
+    assert all(sample["reward"] is not None for sample in samples)
+    rows = [row for _, row in sorted({sample["group_index"]: sample["row"] for sample in samples}.items())]
+    assert all(sorted(rows[first : first + 10]) == list(range(10)) for first in range(0, len(rows) - 9, 10))
+    assert all(line["staleness"] <= 2 for line in metrics[1:])
+    on_policy = [line["logprob_gap"] for line in metrics[1:] if not line["staleness"]]
+    assert not real or max(on_policy) < 1e-3  # So no server stayed on abandoned weights.
+    markers = [json.loads(file.read_text()) for file in (folder / "sync").glob("*/actor/huggingface/tandem.json")]
+    assert sorted(marker["version"] for marker in markers) == [steps - 2, steps - 1, steps]
+    assert len({marker["lineage"] for marker in markers}) == 1
+    return f"{steps} steps and {len(rows)} prompts, each once. The largest on-policy gap is {max(on_policy):.1e}."
+
+
+def endure(folder, model, faults, seed, real):
+    """Without `real`, the servers have a stand-in for vLLM."""
+    with ExitStack() as stack:
+        chaos = Chaos(folder, model, seed, TANDEM if real else light_server.write_program(folder), stack)
+        kinds = [kind for kind in FAULTS if real or kind != "freeze_engine"]
+        kinds += chaos.random.choices(kinds, [FAULTS[kind] for kind in kinds], k=max(0, faults - len(kinds)))
+        chaos.random.shuffle(kinds)
+        chaos.progress()
+        for number, kind in enumerate(kinds, 1):
+            print(f"{time.strftime('%X')} fault {number}: {kind}", flush=True)
+            getattr(chaos, kind)()
+            chaos.progress()
+        steps = chaos.finish()
+    print(dict(Counter(kinds)), audit(folder, steps, real), sep="\n")
+
+
+if __name__ == "__main__":
+    from tests.models import write_model
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu")
+    folder = Path(tempfile.mkdtemp(prefix="tandem-chaos-"))
+    print(f"The run and the logs are in {folder}.")
+    endure(folder, write_model(folder / "model", "qwen3"), flags.faults, flags.seed, real=True)
