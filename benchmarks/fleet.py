@@ -88,7 +88,7 @@ def _step(address: str) -> int:
 async def bare_client(addresses: list[str], requests: int, length: int) -> float:
     """The rate of a client that only reads the same streams."""
     stubs = [RolloutServiceStub(open_async_channel(address)) for address in addresses]
-    request = wire.GenerateRequest(sampling={"max_new_tokens": length}, tokens_per_reply=512)
+    request = wire.GenerateRequest(sampling={"max_new_tokens": length}, tokens_per_reply=min(requests // 8, 1024))
 
     async def read(number: int) -> int:
         return sum([len(reply.tokens) async for reply in stubs[number % len(stubs)].Generate(request)])
@@ -97,8 +97,8 @@ async def bare_client(addresses: list[str], requests: int, length: int) -> float
     return sum(await asyncio.gather(*map(read, range(requests)))) / (time.monotonic() - began)
 
 
-def intake(folder: Path, prompts: int = 200, length: int = 4096) -> None:
-    first, last = observe(folder, "intake", prompts, length, [3, 7])
+def intake(folder: Path, prompts: int = 200, length: int = 2048) -> None:
+    first, last = observe(folder, "intake", prompts, length, [2, 6])
     steps, seconds, processor, _ = (b - a for a, b in zip(first, last, strict=True))
     tokens = steps * prompts * SAMPLES * length
     print(f"{tokens / seconds:,.0f} tokens a second, on {processor / seconds:.2f} cores and {last[3] / 2**30:.1f} GiB.")

@@ -11,6 +11,7 @@ import grpc
 from bridge import WeightClient
 from bridge.network import open_async_channel, start_async_server
 from bridge.versions import NO_VERSION, Version, to_wire
+from rollout.server.main import REGISTER_SECONDS, WATCHED_TURNS
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import (
     RegistryServiceStub,
@@ -22,6 +23,10 @@ from rollout.v1.rollout_pb2_grpc import (
 class Fleet(RolloutServiceServicer):
     def __init__(self, vocabulary: int) -> None:
         self.version, self._changed, self._vocabulary = NO_VERSION, asyncio.Event(), vocabulary
+
+    @property
+    def state(self) -> wire.ServerState:
+        return wire.ServerState(version=to_wire(self.version))
 
     @cache  # noqa: B019
     def _tokens(self, count: int) -> wire.GenerateResponse:
@@ -41,7 +46,7 @@ class Fleet(RolloutServiceServicer):
     async def Watch(self, request, context):
         while True:
             changed = self._changed
-            await context.write(wire.ServerState(version=to_wire(self.version)))
+            await context.write(self.state)
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), 1)
 
@@ -64,8 +69,9 @@ class Fleet(RolloutServiceServicer):
         registry = RegistryServiceStub(open_async_channel(trainer))
         while True:
             with suppress(grpc.RpcError):
-                await registry.Register(wire.RegisterRequest(address=address))
-            await asyncio.sleep(1)
+                await registry.Register(wire.RegisterRequest(address=address, state=self.state))
+                await asyncio.sleep((WATCHED_TURNS - 1) * REGISTER_SECONDS)
+            await asyncio.sleep(REGISTER_SECONDS)
 
 
 async def main(trainer: str, count: int, vocabulary: int) -> None:

@@ -27,11 +27,14 @@ INHERITED = ("index", "group_index", "rollout_id", "prompt", "label", "metadata"
 class _Decoded(str):
     """A response's text that no plugin has chosen, and that therefore follows its tokens."""
 
+    tokens: list[int]
+
 
 def _decode_response(args: Args, sample: Sample) -> None:
-    if args.tokenizer is not None and sample.response_length:
-        text = args.tokenizer.decode(sample.tokens[-sample.response_length :], skip_special_tokens=True)
-        sample.response = _Decoded(text)
+    tokens = sample.tokens[-sample.response_length :]
+    if args.tokenizer is not None and sample.response_length and getattr(sample.response, "tokens", None) != tokens:
+        sample.response = text = _Decoded(args.tokenizer.decode(tokens, skip_special_tokens=True))
+        text.tokens = tokens
 
 
 def _prompt_of(sample: Sample) -> str:
@@ -175,7 +178,7 @@ def cover_with_versions(sample: Sample, terms: Terms) -> None:
     for span in sample.weight_versions:
         unknown[span.start : span.end] = [0] * len(unknown[span.start : span.end])
     end, spans = 0, list(sample.weight_versions)
-    for is_unknown, run in groupby(unknown):
+    for is_unknown, run in groupby(unknown) if any(unknown) else ():
         start, end = end, end + len(list(run))
         spans += [VersionSpan(*oldest, start, end)] if is_unknown else []
     sample.weight_versions = sorted(spans, key=lambda span: span.start)

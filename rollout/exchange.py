@@ -4,8 +4,10 @@ Both read the same records by the same rule, `Start.accepts`, so they agree on w
 trainer has gone back to a checkpoint.
 """
 
+import asyncio
 import uuid
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -14,7 +16,7 @@ from bridge.errors import UserError
 from bridge.versions import Version
 from rollout.buffers.buffer import Buffer
 from rollout.explorer import Batch, Position
-from rollout.sample import Sample
+from rollout.sample import Sample, to_json, with_samples
 from rollout.validation import Bound, trained_versions
 
 FORMAT_VERSION = 1
@@ -102,8 +104,9 @@ class Exchange:
             metrics=batch.metrics,
             position=batch.position,
         )
-        groups = (dict(Played(batch=name, samples=[s.to_dict() for s in group])) for group in batch.groups)
-        await self._buffer.write_async([*groups, filled.model_dump()])
+        played = Played(batch=name, samples=[]).model_dump(exclude={"samples"})
+        lines = chain((with_samples(played, group) for group in batch.groups), [to_json(filled.model_dump())])
+        await asyncio.to_thread(lambda: self._buffer._append(list(lines)))
 
     def news(self) -> Iterator[News]:
         """The records that are there now, from where the last call was left."""

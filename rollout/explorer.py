@@ -181,7 +181,9 @@ class Explorer:
         groups = _numbered(await hooks.take_waiting(args, step, self._waiting))
         await hooks.filter_samples(args, groups)
         await hooks.post_process(args, groups)
-        groups = [validated(group, self._limits) for group in groups]
+        hooked = args.buffer_filter_path or args.rollout_sample_filter_path or args.custom_reward_post_process_path
+        if hooked or self._teacher or args.dynamic_sampling_filter_path:  # Nothing else has touched them since.
+            groups = [validated(group, self._limits) for group in groups]
         fresh = self._fresh(groups, step)
 
         played = flattened([*groups, *filling.dropped])

@@ -19,7 +19,7 @@ from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RegistryServiceServicer, add_RegistryServiceServicer_to_server
 
 # A reply costs as much as hundreds of tokens, so with more requests in flight each reply carries more.
-REQUESTS_PER_TOKEN, TOKENS_PER_REPLY = 32, (8, 512)
+REQUESTS_PER_TOKEN, TOKENS_PER_REPLY = 8, (8, 1024)
 
 
 class ServerPool(RegistryServiceServicer):

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 # How long work waits for a server that has fallen behind. Otherwise the first to load a version would get it all.
 GRACE_SECONDS = 5
-# A server registers every second.
+# Longer than any pause between a server's registrations.
 FORGET_SECONDS = 10
 # A TCP load balancer picks a server for each connection, so its address counts as this many servers.
 BALANCER_CONNECTIONS = 32
@@ -96,7 +96,9 @@ class Roster:
         return held.number if held and self.newest and held.lineage == self.newest.lineage else -1
 
     def _best(self) -> int:
-        return max((self.rank(member) for member in self.members if not member.absence), default=-1)
+        """A server that does not say what it holds may hold the newest."""
+        present, newest = (member for member in self.members if not member.absence), self.newest
+        return max((newest.number if newest and not m.watched else self.rank(m) for m in present), default=-1)
 
     def _tick(self) -> None:
         members, best = self.members, self._best()

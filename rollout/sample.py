@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+import pydantic_core
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+BY_TOKEN = ("tokens", "loss_mask", "rollout_log_probs", "teacher_log_probs")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ def _plain(value: Any) -> Any:
 def to_json(value: Any) -> str:
     """One line of ASCII. Arrays become lists, and any other value that JSON lacks becomes its text."""
     return json.dumps(value, default=_plain)
+
+
+def with_samples(fields: Mapping[str, Any], samples: Iterable["Sample"]) -> str:
+    """The JSON of `fields`, and of a list named `samples`."""
+    return f"""{to_json({**fields, "samples": []})[:-2]}{", ".join(map(Sample.to_json, samples))}]}}"""
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -130,7 +138,10 @@ class Sample:
         }
 
     def to_json(self) -> str:
-        return to_json(self.to_dict())
+        fields = self.to_dict()
+        # These are nearly all of it, and the standard library writes numbers several times more slowly.
+        numbers = pydantic_core.to_json({name: fields.pop(name) for name in BY_TOKEN}, fallback=_plain)
+        return f"{to_json(fields)[:-1]}, {numbers[1:].decode()}"
 
     @staticmethod
     def from_dict(fields: Mapping[str, Any]) -> "Sample":

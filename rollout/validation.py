@@ -53,7 +53,8 @@ def check_sample(sample: Sample, limits: Limits) -> None:
     if any(mask[max(0, limits.context - (len(sample.tokens) - length)) :]):
         raise ValueError(f"It has tokens to train on beyond the context of {limits.context}.")
     for name in ("rollout_log_probs", "teacher_log_probs"):
-        if not all(-math.inf < value < 1e-3 for value in compress(getattr(sample, name) or (), mask)):
+        trained = list(compress(getattr(sample, name) or (), mask))
+        if not (math.isfinite(sum(trained)) and max(trained, default=0) < 1e-3):
             raise ValueError(f"{name} has a value that is missing, positive or not finite.")
 
 

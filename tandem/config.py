@@ -139,6 +139,9 @@ def load_config(path: Path, flags: Mapping[str, Any]) -> RunConfig:
     config = validate(RunConfig, values)
     if config.rollout.publish_only and not config.rollout.servers:
         raise UserError("rollout.publish_only needs an endpoint in rollout.servers.")
+    for name, model in config.models.items():
+        if config.rollout.publish_only and not (model.url or model.servers):
+            raise UserError(f"With rollout.publish_only no server joins. Give models.{name} servers or a url.")
     for name in config.models.keys() & config.server.all_groups().keys():
         raise UserError(f"{name} names both a frozen model and a group of servers.")
     return config

@@ -84,7 +84,8 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
     # A trainer may have the configured port, so it is taken only if servers elsewhere must find this process.
     started = [place for place in own_servers(inputs).servers if place.group not in config.models]
     self_contained = started or (config.rollout.servers and not names)
-    listen = "127.0.0.1:0" if self_contained else config.weights.listen
+    awaits_frozen = any(model.must_join for model in config.models.values())
+    listen = "127.0.0.1:0" if self_contained and not awaits_frozen else config.weights.listen
     with progress.shown(), fleet(inputs, listen, output, progress, service.as_services() if names else None) as on_wait:
         for number, candidate in enumerate(candidates or [Candidate(config.model.path, 0, {}, {})]):
             version = _publish(store, number, candidate, inputs) if names else NO_VERSION

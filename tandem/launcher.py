@@ -16,7 +16,7 @@ from bridge.errors import UserError
 from bridge.network import dialable
 from rollout.member import Member
 from rollout.pool import ServerPool
-from rollout.server.settings import EngineSettings, FrozenModel
+from rollout.server.settings import NAME_VARIABLE, EngineSettings, FrozenModel
 from tandem.placement import Placement, ServerPlace
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ LOG_LINES_SHOWN = 12
 FIRST_PAUSE, LONGEST_PAUSE, STEADY_SECONDS = 1, 300, 600
 # A silent server is killed after so many times rollout.server_timeout. That doubles too, in case it is only slow.
 SILENT_TIMEOUTS = 12
+RESTART_SECONDS = 1800
 
 
 def check_server_python(placement: Placement) -> None:
@@ -45,7 +46,7 @@ def _command(place: ServerPlace, model: Path, trainer: str, weights: str | None)
     flags = settings.model_dump(include=EngineSettings.model_fields.keys() - {"devices"}, exclude_defaults=True)
     flags |= {"engine_args": json.dumps(settings.engine_args, default=str), "trainer": dialable(trainer)}
     frozen = isinstance(settings, FrozenModel)
-    flags |= {"name": place.name} | ({"role": place.group} if frozen else {"weights": weights})
+    flags |= {"role": place.group} if frozen else {"weights": weights}
     path = settings.path if isinstance(settings, FrozenModel) else model
     # -P keeps the working folder, which may hold a rollout.py of the user's, off the import path.
     command = [settings.python or sys.executable, "-P", "-m", "tandem", "serve", "--exit-with-stdin", str(path)]
@@ -57,7 +58,7 @@ class _Child:
         self.place, self._command, self.log = place, command, logs / f"{place.name}.log"
         self.process: subprocess.Popen[bytes] | None = None
         self.has_joined, self.failures, self.freezes = False, 0, 0
-        self.started = self.due = 0.0
+        self.started = self.due = 0.0  # When it is to be started, or else given up. Zero while it is well.
         self.heard: float | None = None  # When this process last was well, if ever.
 
     def start(self) -> None:
@@ -65,13 +66,14 @@ class _Child:
         with self.log.open("ab") as output:
             self.process = subprocess.Popen(
                 self._command,
-                env=os.environ | self.place.environment,
+                env=os.environ | self.place.environment | {NAME_VARIABLE: self.place.name},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # A group of its own, which also holds vLLM's processes.
             )
         self.started, self.heard = time.monotonic(), None
+        self.due = self.started + RESTART_SECONDS * 2**self.freezes
         log.info("Starting a server. Its log is %s.", self.log)
 
     def kill(self) -> None:
@@ -118,9 +120,9 @@ class Launcher:
                 child.fail(f"ended with status {status}")
             elif child.place.name in members:
                 child.has_joined, child.heard, child.due = True, now, 0
-            elif child.heard and not child.due:
+            elif not child.due:
                 child.due = now + SILENT_TIMEOUTS * self._timeout * 2**child.freezes
-            elif child.heard and now >= child.due:
+            elif child.has_joined and now >= child.due:
                 child.freezes += 1
                 child.fail("was frozen")
 

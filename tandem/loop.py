@@ -84,12 +84,13 @@ class Loop:
     def publish(self, step: int) -> Version:
         version = self.team.publish(step)
         self.experience.publish(version)
-        self.record.progress.version = step
+        # Taking the next batch moves the bookmark, and a stop may come before that batch is trained on.
+        self._bookmark, self.record.progress.version = self.experience.bookmark, step
         return version
 
     def save(self, step: int) -> int:
         self.record.progress.waiting("the checkpoint")
-        self.team.save(step, self.experience.bookmark.model_dump(mode="json"))
+        self.team.save(step, self._bookmark.model_dump(mode="json"))
         return step
 
     def evaluate(self, version: Version) -> dict[str, Any]:

@@ -53,11 +53,14 @@ def _claims(groups: Groups, gpus: Sequence[str], share: float) -> dict[str, list
         if name in claims:
             continue
         group, free = groups[name], [gpu for gpu in gpus if not any(gpu in each for each in claims.values())]
-        portion = 1 if group.colocate else share if lone and not isinstance(group, FrozenModel) else 0
+        portion = 0 if isinstance(group, FrozenModel) else 1 if group.colocate else share * lone
         size = group.tensor_parallel_size
         if (needed := size * (group.count or max(1, int(len(free) * portion) // size))) > len(free):
             label = _label(name, group)
-            raise UserError(f"{label}.count x {label}.tensor_parallel_size is {needed}, but {len(free)} GPUs are free.")
+            raise UserError(
+                f"{label}.count x {label}.tensor_parallel_size is {needed}, but {len(free)} GPUs are free. "
+                "Groups can share one if each has devices and gpu_memory_utilization."
+            )
         claims[name] = free[-needed:]
     users = Counter(gpu for each in claims.values() for gpu in each)
     for name, group in groups.items():

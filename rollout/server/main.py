@@ -27,7 +27,8 @@ from rollout.v1.rollout_pb2_grpc import RegistryServiceStub
 
 log = logging.getLogger(__name__)
 
-REGISTER_SECONDS = 1.0
+# A server that is being watched is most likely known, and hundreds of registrations a second would slow the trainer.
+REGISTER_SECONDS, WATCHED_TURNS = 1.0, 8
 # vLLM reads these when it is imported.
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -128,4 +129,7 @@ async def _register(trainer: str, address: str, service: RolloutService, setting
                 if error.code() not in (last, *quiet):
                     log.warning("Cannot register with %s: %s", trainer, error.details())
                 last = error.code()
-            await asyncio.sleep(REGISTER_SECONDS)
+            for _ in range(WATCHED_TURNS):
+                await asyncio.sleep(REGISTER_SECONDS)
+                if not service.is_watched:
+                    break

@@ -1,6 +1,7 @@
 """The rollout service in front of an engine."""
 
 import asyncio
+import time
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,7 +28,12 @@ REPORT_SECONDS = 1.0
 class RolloutService(RolloutServiceServicer):
     def __init__(self, engine: "Engine", gate: Gate, follower: Follower | None, settings: ServeSettings) -> None:
         self._engine, self._gate, self._follower, self._settings = engine, gate, follower, settings
+        self._watched_at = -2 * REPORT_SECONDS
         self._sleeps: asyncio.Queue[tuple[asyncio.Event, asyncio.Event]] = asyncio.Queue()
+
+    @property
+    def is_watched(self) -> bool:
+        return time.monotonic() - self._watched_at < 1.5 * REPORT_SECONDS
 
     @property
     def state(self) -> wire.ServerState:
@@ -77,7 +83,7 @@ class RolloutService(RolloutServiceServicer):
 
     async def Watch(self, request: wire.WatchRequest, context: grpc.aio.ServicerContext) -> None:  # type: ignore[override]
         while True:
-            state = self.state
+            state, self._watched_at = self.state, time.monotonic()
             if self._engine.responds:
                 await context.write(state)
             with suppress(TimeoutError):

@@ -1,9 +1,19 @@
 """The `[server]` and `[models]` sections, and the flags of `tandem serve`. Importing this needs no vLLM."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from bridge.settings import Address, Anchored, Section, absolute_if_present
 
@@ -16,6 +26,8 @@ RESERVED_ENGINE_ARGS = (
     "generation_config",
     "enable_lora",
 )
+# A launcher names its servers by this, since those of an older release would refuse the flag.
+NAME_VARIABLE = "TANDEM_SERVER_NAME"
 
 
 def _check_name(name: str) -> str:
@@ -75,6 +87,11 @@ class ServerSettings(ServerGroup):
     groups: dict[Name, ServerGroup] = Field(default_factory=dict)
     """Servers of several kinds, by name. What a group leaves out comes from this section."""
 
+    @field_serializer("groups")
+    def _as_given(self, groups: dict[str, ServerGroup]) -> dict[str, Any]:
+        """With their defaults filled in, they would inherit nothing when they are read back."""
+        return {name: group.model_dump(exclude_unset=True) for name, group in groups.items()}
+
     def all_groups(self) -> dict[str, ServerGroup]:
         shared = self.model_dump(exclude={"groups"})
         groups = self.groups or {"server": ServerGroup()}
@@ -90,7 +107,7 @@ class FrozenModel(ServerGroup):
     servers: list[Address] = Field(default_factory=list)
     """HOST:PORT of each `tandem serve` that has it, besides those that register with --role."""
 
-    url: str | None = Field(None, pattern=r"^https?://[^/]")
+    url: str | None = None
     """Of a stock vLLM or SGLang server."""
 
     engine: Literal["vllm", "sglang"] = "vllm"
@@ -106,8 +123,17 @@ class FrozenModel(ServerGroup):
     def is_started(self) -> bool:
         return bool(self.count or (self.count is None and self.path and not (self.servers or self.url)))
 
+    @property
+    def must_join(self) -> bool:
+        return not (self.is_started or self.servers or self.url)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        parts = urlsplit(self.url or "")
+        if self.url and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+            raise ValueError("url must be of the form http://HOST:PORT")
+        if parts.username or parts.password:
+            raise ValueError("url is saved with the run, so it may hold no password. Use api_key_variable")
         if self.url and (self.servers or self.count):
             raise ValueError("A model with a url has no servers or count")
         if (self.url or self.count) and not self.path:
@@ -137,7 +163,7 @@ class ServeSettings(EngineSettings):
     role: Name | None = None
     """Register as the frozen model of this name in the run's [models]."""
 
-    name: str = ""
+    name: str = Field(default_factory=lambda: os.environ.get(NAME_VARIABLE, ""))
     """What `tandem status` calls this server. By default its address."""
 
     advertise: Address | None = None

@@ -21,6 +21,7 @@ from rollout.v1.rollout_pb2 import RegisterRequest
 from rollout.v1.rollout_pb2_grpc import RegistryServiceStub
 from tests.light_server import Engine
 from tests.link import Link
+from tests.simulated import simulated_servers
 
 
 def until(condition):
@@ -114,6 +115,15 @@ def test_work_does_not_wait_long_for_a_server_that_stays_behind(fleet, monkeypat
     first.hold(5)
     asked.result(20)
     assert (len(first.prompts), stuck.prompts) == (8, [])
+
+
+def test_a_server_that_reports_nothing_takes_over_from_one_that_stays_behind(fleet, monkeypatch):
+    monkeypatch.setattr(roster, "GRACE_SECONDS", 0.3)
+    with simulated_servers() as [older]:
+        older.version, stuck = Version("this", 5), fleet.join(-1)
+        fleet.registry.Register(RegisterRequest(address=older.address))
+        fleet.ask(4).result(20)
+    assert (len(older.requests), stuck.prompts) == (4, [])
 
 
 def test_work_follows_the_devices_and_a_group_stays_together(fleet):

@@ -8,6 +8,7 @@ from rollout.data.settings import SetSettings
 from rollout.server.settings import ServeSettings
 from tandem.cli import parse
 from tandem.config import RunConfig, load_config, setting_names
+from tandem.run_folder import RunFolder
 
 MINIMAL = """run_dir = "out"
 [model]
@@ -101,12 +102,24 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         (MINIMAL + "[data.sets.a]\nweight = 2", "", "sets.a.path is required"),
         (MINIMAL + "[data.sets.a]\nwieght = 2", "", "data.sets.a.wieght is not a setting. Did you mean weight?"),
         (MINIMAL + "overlong_tokens = 999", "", "overlong_tokens cannot exceed"),
+        (MINIMAL + "[models.a]\npath = 'm'\nurl = 'http://u:pw@host'", "", "may hold no password"),
+        (MINIMAL + "[models.a]\npath = 'm'\nurl = 'http://host:abc'", "", "models.a: Port"),
+        (MINIMAL + "[models.a]\npaht = 'm'", "", "models.a.paht is not a setting. Did you mean path?"),
+        (MINIMAL + "[models.a]\npath = 'm'", "--rollout.publish-only --rollout.servers a:1", "servers or a url"),
         (MINIMAL + "oops", "", "not valid TOML"),
     ],
 )
 def test_a_mistake_is_named(load, text, flags, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(text, *flags.split())
+
+
+def test_groups_still_inherit_when_a_runs_settings_are_read_back(load, tmp_path):
+    config = load(MINIMAL + "[server]\ndrain = true\n[server.groups.a]\ncount = 2\n[models.b]\npath = 'm'")
+    RunFolder(tmp_path / "run").write_config(config)
+    again = load((tmp_path / "run" / "config.toml").read_text())
+    assert again.server_groups() == config.server_groups()
+    assert (again.server_groups()["a"].drain, again.server_groups()["a"].count) == (True, 2)
 
 
 def test_the_manual_lists_every_setting():

@@ -49,7 +49,7 @@ def test_a_short_chaos_run_has_every_step_and_prompt_once(tiny, tmp_path):
 
 
 def process_of(command, name):
-    [found] = [child for child in command.process.children() if f"--name={name}" in child.cmdline()]
+    [found] = [child for child in command.process.children() if child.environ().get("TANDEM_SERVER_NAME") == name]
     return found
 
 
@@ -80,9 +80,15 @@ def test_a_mixed_fleet_takes_turns_is_restarted_and_is_seen_in_the_status(tiny, 
         shown = subprocess.check_output([TANDEM, "status", address], text=True)
         listed = json.loads(subprocess.check_output([TANDEM, "status", address, "--json"]))
         page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{scraped}/metrics").read()
+        process_of(command, "shared-0").kill()  # So the stop comes between taking a batch and training on it.
+        chaos.until(lambda: command.output.count("shared-0 ended with status -9") == 2, "the second death")
+        chaos.until(lambda: "share the trainer's devices" in ask(address).waiting_for, "the trainer to wait")
         command.process.terminate()
         command.finish(status=143)
         assert command.survivors() == []
+
+    saved = Checkpoint(f"{tmp_path}/run/checkpoints/{max(saved_steps(tmp_path / 'run' / 'checkpoints'))}").info
+    assert saved.experience["position"]["step"] == saved.step
 
     assert re.search(r"Step \d+ of 100000\. Version \d+ is published\.\nWaiting for the .*\.\nThe last step: ", shown)
     assert re.search(r"own-0 +policy +\d+ +[012] ", shown)
