@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -7,6 +8,8 @@ from bridge import WeightClient, network, serve_weights
 from bridge.errors import UserError
 from bridge.service import WeightService
 from rollout.pool import ServerPool
+from tandem.progress import Progress
+from tandem.status import StatusService
 from tests import rpcs
 from tests.link import Link
 from tests.states import random_state
@@ -24,6 +27,7 @@ def test_a_generic_client_finds_health_and_methods(server):
 def test_every_call_to_a_trainer_but_health_needs_the_token(store, monkeypatch):
     monkeypatch.setenv("TANDEM_TOKEN", "secret")
     services = {**WeightService(store).as_services(), **ServerPool().as_services()}
+    services |= StatusService(SimpleNamespace(explorer=None), Progress(1), False).as_services()
     with network.Server("127.0.0.1:0", services) as server, grpc.insecure_channel(server.address) as channel:
         expected = ["/bridge.v1.WeightService/PullIfNewer", "/rollout.v1.RegistryService/Register"]
         rpcs.assert_all_but_health_need("secret", channel, expected)

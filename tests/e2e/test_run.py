@@ -5,6 +5,16 @@ import pytest
 from tests.certificates import tls_environment
 from tests.processes import Command, write_project
 
+# A child that is forked after gRPC has started can hang.
+NOTES_FORKS = """
+import os
+def note(word):
+    with open({file!r}, "a") as file:
+        print(word, file=file)
+note("started")
+os.register_at_fork(before=lambda: note("forked"))
+"""
+
 
 @pytest.fixture
 def run(tiny, tmp_path):
@@ -12,13 +22,17 @@ def run(tiny, tmp_path):
     return lambda *flags: Command(tmp_path / "log", "run", "config.toml", "--trainer.steps", 10_000, *flags)
 
 
-def test_ctrl_c_leaves_no_child_behind(run):
+def test_no_process_is_forked_and_ctrl_c_leaves_no_child_behind(run, tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(NOTES_FORKS.format(file=str(tmp_path / "forks")))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
     with run("--weights.folder", "sync") as command:
         command.wait_for("step 2/")
         assert len(command.survivors()) >= 3  # The trainer, the server and vLLM's engine.
         command.press_ctrl_c()
         assert "Traceback" not in command.finish(status=130)
         assert command.survivors() == []
+    assert set((tmp_path / "forks").read_text().split()) == {"started"}
 
 
 def test_a_server_that_is_starting_does_not_outlive_a_killed_trainer(run):
