@@ -118,6 +118,7 @@ class WeightClient:
 
         A transfer that is cut resumes at once. If that fails too, the next call resumes it.
         """
+        spare = 0
         while True:
             received = self.bytes_received
             try:
@@ -126,7 +127,9 @@ class WeightClient:
                         return None
                 break
             except ConnectionError as error:
-                if self.bytes_received == received and not isinstance(error, _Superseded):
+                if self.bytes_received > received:
+                    spare = len(self._channels)  # A cut may take several connections, and each shows it only when used.
+                elif not isinstance(error, _Superseded) and (spare := spare - 1) < 0:
                     raise
             except ValueError:
                 self._draft = Draft(self._held, self._in_place)

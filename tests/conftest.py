@@ -9,6 +9,8 @@ from tandem.cli import NO_TELEMETRY
 
 # Before anything imports JAX, transformers or vLLM.
 os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", GRPC_ENABLE_FORK_SUPPORT="0")
+# The models are so small that compiling takes longer than running.
+os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 os.environ["OMP_NUM_THREADS"] = "1"  # The other worker has the other core.
 for name in [name for name in os.environ if name.startswith("TANDEM_")]:
     del os.environ[name]
@@ -24,8 +26,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ["HF_DATASETS_CACHE"] = cache.name
-    # A command under test then compiles only what no other has.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{cache.name}/jax"
+    if not hasattr(config, "workerinput"):  # Workers and commands inherit it, and compile only what no other has.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{cache.name}/jax"
 
 
 @pytest.hookimpl(tryfirst=True)

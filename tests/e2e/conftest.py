@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from bridge import WEIGHTS_SEQ_NO, WeightStore
+from bridge.convert.folders import convert
 from bridge.huggingface import ModelFolder
 from bridge.network import Server
 from bridge.service import WeightService
@@ -120,8 +121,8 @@ def servers(tiny, certificates, tmp_path_factory):
 
     def start(variant, source, flags):
         folder, source = tmp_path_factory.mktemp(variant), source()
-        for paths in ((tiny(variant), "checkpoint"), ("checkpoint", "export", "--max-shard-size", "200KB")):
-            stack.enter_context(Command(folder / "convert.log", "convert-checkpoint", *paths)).finish()
+        convert(str(tiny(variant)), folder / "checkpoint")
+        convert(str(folder / "checkpoint"), folder / "export", shard_size="200KB")
         flags = [
             *flags,
             "--weights",
@@ -145,6 +146,8 @@ def servers(tiny, certificates, tmp_path_factory):
 
     with ExitStack() as stack:
         yield server
+        for served in running.values():  # All at once, since each takes some seconds.
+            served.command.process.terminate()
 
 
 @pytest.fixture(params=["llama", "qwen3", "folder"])
