@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from bridge.errors import UserError
 from bridge.versions import Version
-from rollout.buffers.buffer import Buffer
+from rollout.buffers.buffer import Buffer, MemoryBuffer
 from rollout.explorer import Batch, Position
 from rollout.sample import Sample, to_json, with_samples
 from rollout.validation import Bound, trained_versions
@@ -90,6 +90,7 @@ class Exchange:
         self._buffer, self.run = buffer, run
         self._unread: list[dict[str, Any]] = []
         self._groups: list[Played] = []
+        self._held: dict[str, Batch] = {}
 
     def tell(self, record: Start | Published | Finished) -> None:
         self._buffer.write([record.model_dump()])
@@ -104,6 +105,9 @@ class Exchange:
             metrics=batch.metrics,
             position=batch.position,
         )
+        if isinstance(self._buffer, MemoryBuffer):  # Only this object reads it, so the samples need not become text.
+            self._held[name] = batch
+            return self._buffer.write([filled.model_dump()])
         played = Played(batch=name, samples=[]).model_dump(exclude={"samples"})
         lines = chain((with_samples(played, group) for group in batch.groups), [to_json(filled.model_dump())])
         await asyncio.to_thread(lambda: self._buffer._append(list(lines)))
@@ -120,6 +124,8 @@ class Exchange:
 
     def batch_of(self, filled: Filled) -> Batch:
         """For the record that `news` has just given."""
+        if filled.batch in self._held:
+            return self._held.pop(filled.batch)
         groups, self._groups = [g for g in self._groups if g.batch == filled.batch], []
         if len(groups) != filled.groups:
             raise UserError(f"The buffer has {len(groups)} of step {filled.position.step}'s {filled.groups} groups.")

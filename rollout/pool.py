@@ -18,8 +18,8 @@ from rollout.terms import Terms, current_terms
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RegistryServiceServicer, add_RegistryServiceServicer_to_server
 
-# A reply costs as much as hundreds of tokens, so with more requests in flight each reply carries more.
-REQUESTS_PER_TOKEN, TOKENS_PER_REPLY = 8, (8, 1024)
+# A reply costs as much as hundreds of tokens, so each carries more where more requests have been in flight at once.
+REQUESTS_PER_TOKEN, TOKENS_PER_REPLY = 4, (8, 1024)
 
 
 class ServerPool(RegistryServiceServicer):
@@ -35,6 +35,7 @@ class ServerPool(RegistryServiceServicer):
         self.roster = Roster(addresses, balanced, timeout)
         self.frozen: dict[str, ServerPool | StockServer] = {}
         self._limit, self._partial, self._may_join, self._waiting = limit, partial, False, 0
+        self._busiest = 0
 
     @property
     def rosters(self) -> dict[str, Roster]:
@@ -94,7 +95,9 @@ class ServerPool(RegistryServiceServicer):
         if not (self.roster.members or self._may_join):
             raise UserError('There is no server to generate with. Give Args(servers=["HOST:PORT"]).')
         terms, self._waiting = request.terms, self._waiting + 1
+        self._busiest = max(self._busiest, self._waiting)
         try:
+            await asyncio.sleep(0)  # So that the first of a burst is sized as its last is.
             while not request.result.finish_reason and (attempt := request.next_attempt()):
                 terms.queued.add(request)
                 async with self.roster.member_for(terms.group, terms.version) as member:
@@ -108,7 +111,7 @@ class ServerPool(RegistryServiceServicer):
 
     async def _try(self, member: Member, request: Request, attempt: wire.GenerateRequest) -> None:
         least, most = TOKENS_PER_REPLY
-        attempt.tokens_per_reply = min(max(self._waiting // REQUESTS_PER_TOKEN, least), most)
+        attempt.tokens_per_reply = min(max(self._busiest // REQUESTS_PER_TOKEN, least), most)
         call: Any = member.stub.Generate(attempt, metadata=member.metadata)
         try:
             async with member.calling():

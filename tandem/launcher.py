@@ -127,7 +127,7 @@ class Launcher:
                 child.fail("was frozen")
 
     def close(self) -> None:
-        running = [child.process for child in self._children if child.process]
+        running, members = [child.process for child in self._children if child.process], self.members()
         try:
             for process in running:
                 process.terminate()
@@ -138,3 +138,5 @@ class Launcher:
         finally:  # Also on a second Ctrl-C.
             for child in self._children:
                 child.kill()
+                if member := members.get(child.place.name):
+                    member.unregistered = None  # So that nobody is told that it has left.

@@ -30,11 +30,11 @@ def _item(position: int, scored: Scored) -> Item:
             raise ValueError(f"Sample {sample.index} has {len(values)} {name} for {sample.response_length} tokens.")
     if sample.response_length >= len(sample.tokens):
         raise ValueError(f"Sample {sample.index} has no prompt before its {sample.response_length} response tokens.")
-    length = int(np.flatnonzero(sample.response_mask)[-1]) + 1
-    columns = {"mask": np.array(sample.response_mask[:length], float)}
-    columns["sampled"] = columns["mask"] * (sample.rollout_log_probs is not None)
+    mask = np.fromiter(sample.response_mask, float, sample.response_length)
+    length = int(np.flatnonzero(mask)[-1]) + 1
+    columns = {"mask": mask[:length], "sampled": mask[:length] * (sample.rollout_log_probs is not None)}
     if sample.rollout_log_probs is not None:
-        columns["sampler"] = np.array(sample.rollout_log_probs[:length], float)
+        columns["sampler"] = np.fromiter(sample.rollout_log_probs, float, length)
     tokens = sample.tokens[: len(sample.tokens) - sample.response_length + length]
     return Item(tokens, columns, scored.episode, sample.group_index, position)
 

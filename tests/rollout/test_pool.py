@@ -49,6 +49,15 @@ def generate(*servicers, requests=1, exact=False, balanced=False):
         return asyncio.run(ask([stack.enter_context(Link(*addresses)).address] if balanced else addresses))
 
 
+@pytest.mark.parametrize(("requests", "size"), [(1, 8), (64, 16)])
+def test_replies_grow_with_the_requests_in_flight(requests, size):
+    class Echo(Scripted):
+        def Generate(self, request, context):
+            return Scripted(request.tokens_per_reply, CURRENT).Generate(request, context)
+
+    assert max(each.tokens for each in generate(Echo(0), requests=requests)) == [size]
+
+
 def test_a_frozen_server_refuses_a_demand_for_a_version():
     async def ask():
         server, address = await start_async_server(
