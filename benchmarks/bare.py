@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from benchmarks.workloads import CLIP, episodes
+from bridge.families import FAMILIES
 from bridge.names import parameter_table
 from trainer_jax import losses
 from trainer_jax.decoder import Decoder
@@ -26,6 +27,7 @@ TRAINER = {
     "max_grad_norm": 1.0,
     "tokens_per_microbatch": None,
     "remat": "auto",
+    "freeze_router": False,
     "offload_optimizer": False,
 }
 GRPO = {
@@ -36,6 +38,8 @@ GRPO = {
     "kl_weight": 0.0,
     "entropy_weight": 0.0,
 }
+EXPERTS = {"scoring": "softmax", "biased": False, "groups": 1, "groups_kept": 1, "scale": 1, "shared": 0}
+EXPERTS |= {"block": "mlp", "projections": ("gate_proj", "up_proj", "down_proj")}
 
 
 def _frozen(**fields):
@@ -46,9 +50,14 @@ ALGORITHM, NO_LORA = _frozen(**GRPO), _frozen(rank=0)
 
 
 def architecture(config: dict):
-    rope = _frozen(rope_type="default", rope_theta=config["rope_theta"], factor=1)
-    biases = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias"], False)
-    return _frozen(**config, **biases, rope=rope, rms_norm_eps=1e-6, qk_norm=config["model_type"] == "qwen3")
+    turned = {"partial_rotary_factor": 1, "interleaved": False}
+    rope = _frozen(rope_type="default", rope_theta=config["rope_theta"], factor=1, **turned)
+    features = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "output_norms", "fused_mlp"], False)
+    family = FAMILIES[config["model_type"]]
+    features |= {"experts": None} | family.features(family.defaults | config)
+    if experts := features["experts"]:
+        features["experts"] = _frozen(**EXPERTS | experts | {"layers": tuple(experts["layers"])})
+    return _frozen(**config, **features, rope=rope, rms_norm_eps=1e-6)
 
 
 def items(groups, vocabulary: int) -> list[Item]:
@@ -67,7 +76,8 @@ def assemble(model, mesh, platform: str, kernel, capacity: int, **changes) -> tu
     precision = Precision("bfloat16", "float32" if platform == "cpu" else "bfloat16")
 
     def score(params, frozen, batch):
-        return Decoder(params, frozen, model, precision, mesh, budget.remat, kernel=kernel).log_probs(batch, 1.0)
+        decoder = Decoder(params, frozen, model, precision, mesh, budget.remat, kernel=kernel, platform=platform)
+        return decoder.log_probs(batch, 1.0)
 
     terms = partial(losses.policy_terms, losses.clip, ALGORITHM)
     return Learner(parameter_table(model), {}, score, terms, mesh, settings, budget), budget

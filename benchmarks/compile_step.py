@@ -16,17 +16,19 @@ from trainer_jax.attention.choice import kernels_for
 from trainer_jax.memory import GIB, platform_of, state_bytes, usual_capacity
 from trainer_jax.mesh import MeshShape
 from trainer_jax.packing import Microbatch, row_width
-from trainer_jax.sharding import arrange, sharding
+from trainer_jax.sharding import arrange, batch_rows, sharding
 
 # The model, the accelerator, its topology, the mesh and the longest sample. A v5p-128 has 64 chips.
 CASES = {
     "8b-v5e-16": ("Qwen3-8B", "v5e", "v5e:4x4", (1, 16, 1, 1), 2048),
     "70b-v5p-128": ("Llama-3-70B", "v5p", "v5p:4x4x4", (1, 64, 1, 1), 8192),
+    "30b-a3b-v5p-32": ("Qwen3-30B-A3B", "v5p", "v5p:2x2x4", (1, 4, 1, 1, 4), 8192),
     "0.6b-h100": ("Qwen3-0.6B", "h100", "1x1x1", (1, 1, 1, 1), 16384),
     "1.7b-h100": ("Qwen3-1.7B", "h100", "1x1x1", (1, 1, 1, 1), 8192),
     "8b-h100-8": ("Qwen3-8B", "h100", "1x1x8", (1, 8, 1, 1), 16384),
     "8b-h100-8-split": ("Qwen3-8B", "h100", "1x1x8", (1, 2, 2, 2), 32768),
     "70b-h100-64": ("Llama-3-70B", "h100", "1x8x8", (1, 64, 1, 1), 8192),
+    "30b-a3b-h100-16": ("Qwen3-30B-A3B", "h100", "1x2x8", (1, 2, 1, 1, 8), 8192),
 }
 # What XLA would ask the driver.
 H100 = """
@@ -64,11 +66,14 @@ def trace(case: str, mesh, **changes):
         model, mesh, platform, kernels_for(platform)[0], usual_capacity(accelerator), **changes
     )
     width = row_width(longest - 1, budget.width())
-    shape = mesh.shape["data"] * mesh.shape["fsdp"], width
+    shape = batch_rows(mesh), width
     whole, real = (
         jax.ShapeDtypeStruct(shape, kind, sharding=sharding(mesh, "batch", "tokens")) for kind in ("i4", "f4")
     )
     batch = Microbatch(*[whole] * 4, dict.fromkeys(["mask", "sampled", "sampler", "advantage", "weight"], real))
+    if model.experts:
+        routed = (*shape, model.num_hidden_layers, model.experts.per_token)
+        batch = batch._replace(experts=jax.ShapeDtypeStruct(routed, "i2", sharding=whole.sharding))
     plan = state_bytes(model, budget.mesh, budget.settings, bare.ALGORITHM, bare.NO_LORA)
     plan |= budget.activations(width, remat := budget.remat(width))
     return learner._accumulate.trace(learner.layout, {}, learner.layout, batch), plan, f"rows of {width}, {remat}"

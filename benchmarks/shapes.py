@@ -4,6 +4,8 @@ KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_
 COMMON = {"num_key_value_heads": 8, "head_dim": 128, "hidden_act": "silu"}
 QWEN3 = COMMON | {"model_type": "qwen3", "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6}
 LLAMA3 = COMMON | {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "rope_theta": 5e5}
+QWEN3_MOE = QWEN3 | {"model_type": "qwen3_moe", "num_key_value_heads": 4, "norm_topk_prob": True}
+QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
 PUBLISHED = {
     name: family | dict(zip(KEYS, sizes, strict=True))
@@ -11,6 +13,7 @@ PUBLISHED = {
         ("Qwen3-0.6B", QWEN3, (1024, 3072, 28, 16, True)),
         ("Qwen3-1.7B", QWEN3, (2048, 6144, 28, 16, True)),
         ("Qwen3-8B", QWEN3, (4096, 12288, 36, 32, False)),
+        ("Qwen3-30B-A3B", QWEN3_MOE, (2048, 6144, 48, 32, False)),
         ("Llama-3-70B", LLAMA3, (8192, 28672, 80, 64, False)),
     ]
 }

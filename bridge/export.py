@@ -17,9 +17,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bridge.adapter import Adapter, write_adapter
-from bridge.architecture import rope_parameters
+from bridge.architecture import PARTIAL, rope_parameters
 from bridge.errors import UserError
+from bridge.fp8 import FP8, SCALES
 from bridge.huggingface import CONFIG, INDEX, is_companion, write_companions
+from bridge.layouts import FURTHER_LAYERS
 from bridge.manifest import Layout
 
 MAX_SHARD_SIZE = "2GB"
@@ -96,7 +98,10 @@ def write_model(
         on_file(folder / file)
     on_file(folder / INDEX)
     if config:
-        matrices = Counter(dtype.name for dtype, shape in layout.values() if len(shape) > 1)
+        if not any(name.startswith(f"model.layers.{config.get('num_hidden_layers')}.") for name in layout):
+            config = {key: 0 if key in FURTHER_LAYERS else value for key, value in config.items()}
+        wide = (each for name, each in layout.items() if each[0] != FP8 and not name.endswith(SCALES))
+        matrices = Counter(dtype.name for dtype, shape in wide if len(shape) > 1)
         _write_json(folder / CONFIG, _exported_config(config, max(matrices, key=matrices.__getitem__, default=None)))
         on_file(folder / CONFIG)
 
@@ -107,6 +112,8 @@ def _exported_config(config: Mapping[str, Any], dtype: str | None) -> dict[str, 
     if config.get("rope_parameters"):
         rope = rope_parameters(config)
         exported["rope_theta"] = rope.pop("rope_theta")
+        if PARTIAL in rope:
+            exported[PARTIAL] = rope.pop(PARTIAL)
         exported["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     return exported
 

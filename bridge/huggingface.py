@@ -10,8 +10,10 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from bridge.architecture import read_architecture
+from bridge.architecture import fp8_block, read_architecture
 from bridge.errors import UserError
+from bridge.fp8 import FP8, SCALES, dequantize
+from bridge.layouts import Part, parts_of
 from bridge.names import EMBEDDING, HEAD, Parameter, Shape, check_tensors, is_derived, parameter_table, tensor_shapes
 
 CONFIG = "config.json"
@@ -32,12 +34,14 @@ COMPANIONS = (
     "additional_chat_templates/*.jinja",
 )
 FLOAT_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("float16"), "F32": np.dtype("float32")}
+FLOAT_DTYPES |= {"F8_E4M3": FP8}
 
 
 class Stored(NamedTuple):
     file: Path
     dtype: str  # As safetensors names it.
     shape: Shape
+    part: Part
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -92,7 +96,7 @@ class ModelFolder:
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
-        """Every tensor in the folder, known from the files' headers alone."""
+        """Every tensor in the folder, known from the files' headers alone. Fused experts are listed one by one."""
         # The order of preference is that of transformers.
         files = [SINGLE_FILE]
         if not (self.path / files[0]).exists():
@@ -105,10 +109,12 @@ class ModelFolder:
                 with safe_open(file, "numpy", backend="pread") as opened:
                     for name in opened.offset_keys():
                         view = opened.get_slice(name)
-                        stored[name] = Stored(file, view.get_dtype(), tuple(view.get_shape()))
+                        stored[name] = Stored(file, view.get_dtype(), tuple(view.get_shape()), Part(name))
             except (OSError, SafetensorError) as error:
                 raise UserError(f"Cannot read {file}: {error}") from None
-        return stored
+        parts = parts_of({name: tensor.shape for name, tensor in stored.items()}, self.config)
+        whole = {name: stored[part.source] for name, part in parts.items()}
+        return {name: whole[name]._replace(shape=p.shape_in(whole[name].shape), part=p) for name, p in parts.items()}
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -124,19 +130,33 @@ class ModelFolder:
         # Opening anew unmaps the file after each read, so the pages do not add up to the whole model. A whole tensor
         # is not mapped at all, since another program may be truncating the file, which would be a bus error.
         self.dtype(name)
-        with safe_open(self.stored[name].file, "numpy", backend="mmap" if index else "pread") as opened:
-            return opened.get_slice(name)[index] if index else opened.get_tensor(name)
+        file, _, _, part = self.stored[name]
+        with safe_open(file, "numpy", backend="mmap" if index else "pread") as opened:
+            if part.index:
+                return opened.get_slice(part.source)[part.index][index]
+            return opened.get_slice(part.source)[index] if index else opened.get_tensor(part.source)
+
+    def weight(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """As `read`, but FP8 comes as float32, with its scales applied."""
+        if self.dtype(name) == FP8 and (block := fp8_block(self.config)):
+            return dequantize(self.read(name), self.read(name + SCALES), block)[index]
+        return self.read(name, index)
 
     def checked_table(self) -> list[Parameter]:
         """The model's parameters, having made sure that the folder holds exactly those."""
         table = parameter_table(read_architecture(self.config))
-        check_tensors(str(self.path), self.shapes, tensor_shapes(table))
-        for name in self.shapes:
-            self.dtype(name)
+        expected, block = tensor_shapes(table), fp8_block(self.config)
+        for name, shape in self.shapes.items():
+            if self.dtype(name) == FP8:
+                if not block or len(shape) != 2:
+                    raise UserError(f"{name} in {self.path} is in FP8, and the config gives no blocks for its scales.")
+                expected[name + SCALES] = tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
+        check_tensors(str(self.path), self.shapes, expected)
         if self.tied and HEAD in self.stored and not np.array_equal(self.read(HEAD), self.read(EMBEDDING), True):
             raise UserError(f"{self.path} sets tie_word_embeddings, but its {HEAD} differs from its {EMBEDDING}.")
         return table
 
     def source_dtypes(self) -> dict[str, str]:
-        """What an export needs in order to look like this folder, a copy of a tied head included."""
-        return {name: self.dtype(name).name for name in self.stored if not is_derived(name, tied=False)}
+        """What an export needs in order to look like this folder, a copy of a tied head included. FP8 is widened."""
+        names = (name for name in self.stored if not (is_derived(name, tied=False) or name.endswith(SCALES)))
+        return {name: "bfloat16" if self.dtype(name) == FP8 else self.dtype(name).name for name in names}

@@ -57,6 +57,9 @@ class WeightSettings(Section):
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """What versions are cast to. The trainer's forward pass uses the same bits."""
 
+    quantization: Literal["fp8"] | None = None
+    """Publish the layers' matrices in block-scaled FP8. The trainer goes on computing with `dtype`."""
+
     folder: Annotated[str | None, Anchored(absolute_unless_url)] = None
     """A folder or fsspec URL that also gets each version, as global_step_N/actor/huggingface."""
 

@@ -128,7 +128,9 @@ class Explorer:
     async def _fill(self, step: int) -> None:
         args, filling = self._args, self._fillings[step]
         floor = self._version and Version(self._version.lineage, self._oldest_allowed(step))
-        with on_terms(version=floor, temperature=args.temperature, plays=Counter()) as terms:
+        with on_terms(
+            version=floor, temperature=args.temperature, routing=args.routing_replay, plays=Counter()
+        ) as terms:
             if path := args.rollout_function_path:
                 groups = await self._ask_rollout_function(path, step, terms)
                 await background.together(self._judge(filling, *each) for each in enumerate(groups))

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from bridge.errors import suggestion
 from bridge.versions import Version, from_wire, to_wire
 from rollout.sample import LogProbs, VersionSpan, joined
@@ -71,6 +73,14 @@ def _sampling(params: Mapping[str, Any], terms: Terms) -> wire.SamplingParams:
     return wire.SamplingParams(**params)
 
 
+def _rows(routing: wire.Routing) -> np.ndarray:
+    try:
+        dtype = {1: "u1", 2: "<u2"}[routing.id_bytes]
+        return np.frombuffer(routing.experts, dtype).reshape(-1, routing.layers, routing.per_token)
+    except (KeyError, ValueError):
+        raise UnusableReply("Its routing does not have the shape that it states.") from None
+
+
 class Request:
     def __init__(self, prompt: Sequence[int], params: Mapping[str, Any], terms: Terms, limit: int | None) -> None:
         self.terms, self.result, self.listener = terms, Generation(), _listener.get()
@@ -78,6 +88,18 @@ class Request:
         bounds = [params.get("max_new_tokens"), None if limit is None else limit - len(prompt)]
         self._most = min((bound for bound in bounds if bound is not None), default=None)
         self._replies, self._kept, self._earlier = wire.GenerateResponse(), 0, 0
+        self._routing: list[np.ndarray] = []
+        self._inherited = 0
+        if terms.routed and self._prompt[: len(terms.routed[0])] == terms.routed[0]:
+            self._routing, self._inherited = [terms.routed[1]], len(terms.routed[1])
+        self.result.log_probs.routing, self.result.log_probs.prompt_length = self._routing, len(prompt)
+
+    def _settle_routing(self) -> int:
+        """Drops the rows that came ahead of their tokens, and counts the rest."""
+        read = len(self._prompt) + len(self.result.tokens) - 1 if self.result.tokens else self._inherited
+        if self._routing:
+            self._routing[:] = [np.concatenate(self._routing)[:read]]
+        return sum(map(len, self._routing))
 
     def next_attempt(self) -> wire.GenerateRequest | None:
         """Asks for the rest of the response. None if there is no room for more."""
@@ -93,6 +115,8 @@ class Request:
                 self.result.finish_reason = "length"
                 return None
             request.sampling.max_new_tokens = self._most - self._earlier
+        if terms.routing:
+            request.routing_start = self._settle_routing()
         if terms.version:
             (request.exact_version if terms.exact else request.min_version).CopyFrom(to_wire(terms.version))
         if self._earlier and self._sampling.HasField("seed"):
@@ -101,6 +125,8 @@ class Request:
 
     def receive(self, reply: wire.GenerateResponse) -> None:
         """Keeps the tokens whose version is known, and is one that was demanded."""
+        self._routing += map(_rows, reply.routing)
+        reply.ClearField("routing")
         self._replies.MergeFrom(reply)
         for span in reply.weight_versions:
             version, demand = from_wire(span.version), self.terms.version
@@ -119,5 +145,7 @@ class Request:
             if self._kept != len(self._replies.tokens):
                 raise UnusableReply("It did not say which version sampled its tokens.")
             self.result.finish_reason = FINISH_REASONS[reply.finish_reason]
+            if self._settle_routing() and self.terms.in_episode:
+                self.terms.routed = self._prompt + self.result.tokens, self._routing[0]
         if self.listener and reply.weight_versions:
             self.listener(self.result)

@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import pydantic_core
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic import ConfigDict, PlainValidator, TypeAdapter, ValidationError, with_config
+
+from rollout.routing import as_routing, routing_to_json
 
 BY_TOKEN = ("tokens", "loss_mask", "rollout_log_probs", "teacher_log_probs")
 
@@ -36,9 +39,12 @@ def joined(spans: Sequence[VersionSpan], later: Iterable[VersionSpan], offset: i
 
 
 class LogProbs(list[float]):
-    """A server's logprobs. They bring their versions along, so that a plugin need not pass those to `append`."""
+    """A server's logprobs. They bring their versions and routing along, so that a plugin need not pass those on."""
 
     weight_versions: Sequence[VersionSpan] = ()
+    routing: Sequence[np.ndarray] = ()
+    """In pieces, from the first token of a prompt of `prompt_length`."""
+    prompt_length = 0
 
 
 def _plain(value: Any) -> Any:
@@ -91,6 +97,10 @@ class Sample:
     """Without them, the sample is trained as if the current weights had sampled it."""
     teacher_log_probs: list[float] | None = None
     weight_versions: list[VersionSpan] = field(default_factory=list)
+    rollout_routed_experts: Annotated[np.ndarray, PlainValidator(as_routing)] | None = field(
+        default=None, compare=False
+    )
+    """The sampler's experts for the first so many of all tokens, as [tokens, layers, per_token]."""
 
     reward: float | dict[str, float] | None = None
     """A number, or named parts that add up to it. None is unscored, which is not zero."""
@@ -124,6 +134,8 @@ class Sample:
             raise ValueError(f"Got {len(log_probs)} logprobs for {len(tokens)} tokens.")
         if isinstance(log_probs, LogProbs):
             self.weight_versions = joined(self.weight_versions, log_probs.weight_versions, self.response_length)
+            if log_probs.routing and log_probs.prompt_length == len(self.tokens):
+                self._extend_routing(np.concatenate(log_probs.routing)[: len(self.tokens) + len(tokens) - 1])
         # Making up logprobs for earlier tokens that are trained would bias their ratios. Validation refuses NaN.
         earlier = self.rollout_log_probs or [math.nan if trained else 0.0 for trained in self.response_mask]
         self.loss_mask = self.response_mask + [int(log_probs is not None)] * len(tokens)
@@ -131,8 +143,17 @@ class Sample:
         self.tokens = [*self.tokens, *tokens]
         self.response_length += len(tokens)
 
+    def _extend_routing(self, rows: np.ndarray) -> None:
+        """Earlier tokens keep the experts that their logprobs came from, though the server may since have others."""
+        earlier = (
+            rows[:0] if self.rollout_routed_experts is None else self.rollout_routed_experts[: len(self.tokens) - 1]
+        )
+        self.rollout_routed_experts = np.concatenate([earlier, rows[len(earlier) :]])
+
     def to_dict(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        if (routing := values.pop("rollout_routed_experts")) is not None:
+            values["rollout_routed_experts"] = routing_to_json(routing)
         return values | {
             "weight_versions": [vars(s) if isinstance(s, VersionSpan) else s for s in self.weight_versions]
         }

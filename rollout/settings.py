@@ -120,6 +120,9 @@ class RolloutSettings(Section):
     mask_offpolicy_in_partial_rollout: bool = False
     """Train only on the tokens after a sample's last interruption or change of weights."""
 
+    routing_replay: bool = True
+    """With a mixture of experts, samples carry the experts that the server chose, and the trainer uses those."""
+
     max_concurrent_episodes: PositiveInt = 512
     """How many episodes may be in flight at once, over all servers."""
 

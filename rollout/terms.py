@@ -19,6 +19,8 @@ class Terms:
     exact: bool = False
     temperature: float | None = None
     """Set while sampling for the trainer, whose logprobs are those of this temperature and no cut-off."""
+    routing: bool = False
+    """Whether to ask which experts the tokens went through."""
 
     in_episode: bool = False
     group: Hashable = None
@@ -33,6 +35,8 @@ class Terms:
     queued: set[object] = field(default_factory=set, init=False)
     """The requests that await their first token."""
     seen: set[Version] = field(default_factory=set, init=False)
+    routed: tuple[list[int], np.ndarray] | None = field(default=None, init=False)
+    """The tokens of the last request and its response, and their routing, which the next turn need not fetch again."""
 
 
 _current: ContextVar[Terms] = ContextVar("terms")

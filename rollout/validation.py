@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from bridge.architecture import Architecture
 from bridge.versions import Version
 from rollout.failures import failed, has_failed
+from rollout.routing import check_routing
 from rollout.sample import Group, Sample, episodes, to_json
 
 
 class Limits(NamedTuple):
     vocabulary: int
     context: int
+    model: Architecture | None = None
 
 
 class Bound(BaseModel):
@@ -56,6 +59,8 @@ def check_sample(sample: Sample, limits: Limits) -> None:
         trained = list(compress(getattr(sample, name) or (), mask))
         if not (math.isfinite(sum(trained)) and max(trained, default=0) < 1e-3):
             raise ValueError(f"{name} has a value that is missing, positive or not finite.")
+    if sample.rollout_routed_experts is not None:
+        check_routing(sample.rollout_routed_experts, len(sample.tokens), limits.model)
 
 
 def _checked(sample: Sample, limits: Limits) -> Sample:

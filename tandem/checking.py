@@ -1,5 +1,6 @@
 """`tandem check`: everything that a run would read, and what it would do, with no accelerator and no server."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -68,9 +69,7 @@ def _show_memory(inputs: Inputs, accelerator: str | None, devices: int | None) -
     if not accelerator or (devices is not None and devices < 1):
         raise UserError("Give --accelerator NAME, and with --devices how many of them the trainer has.")
     asked, capacity = settings.mesh, capacity_of(accelerator)
-    mesh = choose_mesh(
-        settings, inputs.architecture, devices or asked.data * (asked.fsdp or 1) * asked.tensor * asked.context
-    )
+    mesh = choose_mesh(settings, inputs.architecture, devices or math.prod(size or 1 for _, size in asked))
     longest = inputs.limits.context
     if inputs.mixture.sets and not (config.rollout.plays_own_episodes or config.rollout.data_source_path):
         longest = min(longest, max(each.tasks.longest for each in inputs.mixture.sets) + config.rollout.max_new_tokens)

@@ -87,7 +87,8 @@ def _convert(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the accelerator.
     from bridge.convert.folders import convert
 
-    convert(args.SRC, args.DST, step=args.step, dtype=args.dtype, shard_size=args.max_shard_size, merge=args.merge)
+    options = {name: getattr(args, name) for name in ("step", "dtype", "merge", "quantization", "fuse_experts")}
+    convert(args.SRC, args.DST, shard_size=args.max_shard_size, **options)
     log.info("Wrote %s.", args.DST)
 
 
@@ -178,7 +179,9 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--max-shard-size", default="2GB", help="The size of a safetensors file. Default: 2GB.")
     merging = "Merge a LoRA checkpoint into its base, which is BASE if that has moved."
     convert.add_argument("--merge", nargs="?", const="", metavar="BASE", help=merging)
-    convert.set_defaults(settings=["merge", "step", "dtype", "max_shard_size"])
+    convert.add_argument("--quantization", choices=["fp8"], help="Write the layers' matrices in block-scaled FP8.")
+    convert.add_argument("--fuse-experts", action="store_true", help="Write each layer's experts as two tensors.")
+    convert.set_defaults(settings=["merge", "step", "dtype", "max_shard_size", "quantization", "fuse_experts"])
 
     source = "HOST:PORT of a trainer or relay, a sync folder, or its URL."
     pull = command("pull", _pull, "Write the newest version as a HuggingFace folder.")

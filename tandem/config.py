@@ -51,6 +51,7 @@ class RunConfig(Section):
         groups = self.server.all_groups() if policy else {}
         for group in groups.values():
             group.max_lora_rank = group.max_lora_rank or self.lora.rank
+            group.quantization = group.quantization or self.weights.quantization
         return groups | {name: model for name, model in self.models.items() if model.is_started}
 
 

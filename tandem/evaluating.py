@@ -15,9 +15,10 @@ from bridge import WEIGHTS_SEQ_NO, WeightStore
 from bridge.adapter import ADAPTER_CONFIG, Adapter, read_adapter
 from bridge.architecture import read_architecture
 from bridge.errors import UserError
+from bridge.fp8 import config_for, in_fp8
 from bridge.huggingface import CONFIG, ModelFolder
-from bridge.manifest import content_digest
-from bridge.names import is_derived
+from bridge.manifest import content_digest, layout_of
+from bridge.names import is_derived, published_dtype
 from bridge.service import WeightService
 from bridge.versions import NO_VERSION, Version
 from tandem.config import RunConfig
@@ -53,7 +54,7 @@ def _candidate(name: str) -> Candidate:
             )
     folder = ModelFolder(name)
     folder.checked_table()
-    return Candidate(name, 0, folder.config, {n: partial(folder.read, n) for n in folder.shapes})
+    return Candidate(name, 0, folder.config, {n: partial(folder.weight, n) for n in folder.source_dtypes()})
 
 
 def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> None:
@@ -102,6 +103,11 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
 def _publish(store: WeightStore, number: int, candidate: Candidate, inputs: Inputs) -> Version:
     """In the dtype that training publishes, so that the score is the one that training would report."""
     dtype, tied = inputs.config.weights.dtype, inputs.model.tied
-    weights = {name: read().astype(dtype) for name, read in candidate.tensors.items() if not is_derived(name, tied)}
-    store.push({WEIGHTS_SEQ_NO: number, "weights": weights}, config=candidate.config, adapter=candidate.adapter)
+    names = (name for name in candidate.tensors if not is_derived(name, tied))
+    weights = {name: candidate.tensors[name]().astype(published_dtype(name, dtype)) for name in names}
+    if inputs.quantized and not candidate.adapter:
+        layout, read = in_fp8(layout_of(weights), weights.__getitem__, inputs.model.config)
+        weights = {name: read(name) for name in layout}
+    config = candidate.config and config_for(candidate.config, inputs.config.weights.quantization)
+    store.push({WEIGHTS_SEQ_NO: number, "weights": weights}, config=config, adapter=candidate.adapter)
     return Version(store.lineage, number)

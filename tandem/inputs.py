@@ -8,10 +8,12 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from bridge.adapter import Adapter, peft_config
-from bridge.architecture import read_architecture
+from bridge.architecture import fp8_block, read_architecture
 from bridge.errors import UserError
+from bridge.fp8 import config_for, quantized_rows
 from bridge.huggingface import CHAT_TEMPLATE, ModelFolder, read_companions
 from bridge.manifest import content_digest
+from bridge.names import adapted_modules
 from rollout.args import Args
 from rollout.data.prompts import load_tokenizer, read_template
 from rollout.data.sets import Mixture, PromptSet
@@ -34,11 +36,27 @@ class Inputs:
         self.config = config
         self.model = ModelFolder(config.model.path, with_weights)
         self.architecture = read_architecture(self.model.config)
+        self._adapted = adapted_modules(self.architecture, config.lora.targets)
+        self._check_model()
+        self.quantized = quantized_rows(self.architecture) if config.weights.quantization else []
+        self.published_config = config_for(self.model.config, config.weights.quantization)
         self.explorer: Explorer | None = None
         """The one that was made last."""
         longest = self.architecture.max_position_embeddings
         context = min(group.max_model_len or longest for group in config.server.all_groups().values())
-        self.limits = Limits(self.architecture.vocab_size, min(context, config.rollout.max_total_tokens or context))
+        context = min(context, config.rollout.max_total_tokens or context)
+        self.limits = Limits(self.architecture.vocab_size, context, self.architecture)
+
+    def _check_model(self) -> None:
+        config = self.config
+        if config.lora.rank and not self._adapted:
+            raise UserError("In a model with experts only attention takes adapters, and lora.targets has none of it.")
+        if config.algorithm.balance_weight and not self.architecture.experts:
+            raise UserError(f"algorithm.balance_weight is for a mixture of experts, and {config.model.path} is none.")
+        if config.lora.rank and config.weights.quantization:
+            raise UserError("weights.quantization is for whole models. For LoRA in FP8, start from a model in FP8.")
+        if fp8_block(self.model.config) and not (config.lora.rank or config.weights.quantization):
+            raise UserError(f'{config.model.path} is in FP8, so its servers need weights.quantization = "fp8".')
 
     def read(self, tasks: bool) -> None:
         """Bring out the mistakes in the plugins, and in the training tasks, now."""
@@ -65,7 +83,7 @@ class Inputs:
     def adapter(self) -> Adapter | None:
         if not (lora := self.config.lora).rank:
             return None
-        config = peft_config(self.config.model.path, lora.rank, lora.alpha, lora.targets)
+        config = peft_config(self.config.model.path, lora.rank, lora.alpha, self._adapted)
         return Adapter(config, content_digest(self.model.shapes, self.model.read))
 
     @cached_property
@@ -90,7 +108,8 @@ class Inputs:
             f"algorithm.{part}": Path(getattr(config.algorithm.filled(), part)).name for part in ("advantage", "loss")
         }
         sampling = {name: self.identity[name] for name in ("model", "seed", "rollout.temperature")}
-        others = {"weights.dtype": config.weights.dtype, "rollout.max_new_tokens": config.rollout.max_new_tokens}
+        others = {f"weights.{name}": getattr(config.weights, name) for name in ("dtype", "quantization")}
+        others |= {"rollout.max_new_tokens": config.rollout.max_new_tokens}
         return values | parts | sampling | others
 
     def check_algorithm(self) -> None:

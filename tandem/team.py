@@ -36,7 +36,9 @@ class Team:
         self.bytes_sent = 0
         weights = config.weights if self._index == 0 else config.weights.model_copy(update={"folder": None})
         adapter = inputs.adapter if self._index == 0 else None
-        self._publisher = stack.enter_context(closing(Publisher(weights, inputs.model.config, inputs.files, adapter)))
+        self._publisher = stack.enter_context(
+            closing(Publisher(weights, inputs.published_config, inputs.files, adapter))
+        )
         host, port = split_address(weights.listen)
         listen = f"{host}:{port and port + self._index}"
         services = {**self._publisher.service.as_services(), **services}
@@ -123,7 +125,8 @@ class Team:
         # Until then the version before the last is in memory too, and the last is still being read from the others.
         self._publisher.settle()
         self._order("publish", step=step)
-        return self._publisher.publish(own_weights(self._trainer.policy, self._inputs.config.weights.dtype), step)
+        weights = own_weights(self._trainer.policy, self._inputs.config.weights.dtype, self._inputs.quantized)
+        return self._publisher.publish(weights, step)
 
     def save(self, step: int, experience: dict[str, Any]) -> None:
         self._order("save", step=step, experience={})  # Only process 0 writes the record.

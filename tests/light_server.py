@@ -27,7 +27,8 @@ class Engine:
             raise SystemExit("The engine is broken.")
         return cls()
 
-    async def generate(self, tokens, asked, per_reply):
+    async def generate(self, request):
+        asked = request.sampling
         draws = random.Random(asked.seed)
         for position in range(asked.max_new_tokens):
             await asyncio.sleep(TOKEN_SECONDS)
@@ -41,7 +42,7 @@ class Engine:
     async def rename(self, version):
         self.version = version
 
-    async def load(self, file, names, version, keep_cache):
+    async def load(self, file, parts, version, keep_cache):
         async with self._awake:
             self.version = version
 

@@ -32,6 +32,7 @@ SIZES = {
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 128}
+EXPERTS = {"num_hidden_layers": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | ORIGINAL}),
@@ -41,6 +42,15 @@ VARIANTS = {
     "qwen3-yarn": (
         "qwen3",
         {"head_dim": 32, "attention_bias": True, "rope_parameters": YARN | ORIGINAL | {"beta_fast": 8.0}},
+    ),
+    "glm4": ("glm4", {"head_dim": 32, "pad_token_id": None, "intermediate_size": 128}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 8, "mlp_only_layers": [1], "intermediate_size": 128}),
+    "glm4-moe": (
+        "glm4_moe",
+        EXPERTS
+        | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
+        | {"attention_bias": True, "use_qk_norm": True, "rope_parameters": YARN | ORIGINAL},
     ),
 }
 
@@ -53,7 +63,11 @@ def random_model(variant, seed=0):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Norms of one and biases of zero would hide a mix-up.
             parameter.data += 0.2 * torch.randn_like(parameter)
-    return model.to(torch.bfloat16)
+    model = model.to(torch.bfloat16)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # As in published models, bfloat16 would not hold it.
+            buffer.data = 8 + 0.05 * torch.randn(buffer.shape)
+    return model
 
 
 def write_model(folder, variant="llama", seed=0, **saving):

@@ -66,6 +66,9 @@ class AlgorithmSettings(Section):
     entropy_weight: float = 0.0
     """Of the entropy bonus."""
 
+    balance_weight: NonNegativeFloat = 0.0
+    """Of the loss that evens out the experts' load. It costs a further forward pass."""
+
     minibatches: PositiveInt = 1
     """How many optimizer steps a batch's groups are divided between."""
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -15,25 +16,25 @@ from jax import Array
 from jax.sharding import Mesh
 
 from bridge.names import Parameter
-from trainer_jax.decoder import Params
+from trainer_jax.decoder import Params, Scores
 from trainer_jax.memory import Budget
 from trainer_jax.optimizer import Optimizer
 from trainer_jax.packing import Item, Microbatch, Places, pack
-from trainer_jax.sharding import place, sharding
+from trainer_jax.sharding import batch_rows, place, sharding
 
 if TYPE_CHECKING:
     from trainer_jax.settings import TrainerSettings
 
-# From the parameters that learn, those that do not, and a micro-batch: arrays with a value for each token.
-Score = Callable[[Params, Params, Microbatch], Any]
-# From those and the micro-batch's columns: each token's `loss`, and whatever else is to be summed.
+# From the parameters that learn, those that do not, and a micro-batch.
+Score = Callable[[Params, Params, Microbatch], Scores]
+# From its scores by token and the micro-batch's columns: each token's `loss`, and whatever else is to be summed.
 Terms = Callable[[Any, Mapping[str, Array]], dict[str, Array]]
 GAPS = "gaps"
 
 
 class Totals(NamedTuple):
     gradient: Params
-    sums: Mapping[str, float]  # `loss` by the tokens' weights, and the rest over the trained tokens.
+    sums: Mapping[str, Any]  # `loss` by the tokens' weights, and the rest over the trained tokens.
 
 
 def accumulate(
@@ -42,11 +43,13 @@ def accumulate(
     """Gives the sums, and under `GAPS` each token's logprob gap."""
 
     def loss_of(params: Params) -> tuple[Array, dict[str, Array]]:
-        columns, values = batch.columns, terms(score(params, frozen, batch), batch.columns)
+        by_token, more = score(params, frozen, batch)
+        columns, values = batch.columns, terms(by_token, batch.columns)
         weighted = values | {"loss": values["loss"] * columns["weight"]}
         sums = {
             name: jnp.where(columns["mask"] > 0, value, 0).sum(dtype=jnp.float32) for name, value in weighted.items()
         }
+        sums |= {name: sums.get(name, 0) + value for name, value in more.items()}
         gaps = {GAPS: jnp.where(columns["mask"] > 0, values["logprob_gap"], 0)} if "logprob_gap" in values else {}
         return sums["loss"], sums | gaps
 
@@ -67,6 +70,10 @@ class Learner:
     ) -> None:
         self.table, self.frozen, self.optimizer = table, frozen, Optimizer(table, mesh, settings)
         self.params: Params = {}
+        self.given: Params = {}
+        """What `score` gets among the frozen parameters, for the batch at hand."""
+        experts = budget.model.experts
+        self._routing = (budget.model.num_hidden_layers, experts.per_token) if experts else None
         self.layout = {
             r.name: jax.ShapeDtypeStruct(r.shape, jnp.float32, sharding=sharding(mesh, *r.axes)) for r in table
         }
@@ -74,22 +81,30 @@ class Learner:
         spread, whole = {name: like.sharding for name, like in self.layout.items()}, sharding(mesh)
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.layout), out_shardings=spread)
         self._accumulate = jax.jit(partial(accumulate, score, terms), out_shardings=(spread, whole), donate_argnums=2)
-        self._forward = jax.jit(lambda *inputs: score(*inputs)[0], out_shardings=whole)
+        self._forward = jax.jit(lambda *inputs: score(*inputs).by_token[0], out_shardings=whole)
+        self._load = jax.jit(lambda *inputs: score(*inputs).sums["load"], out_shardings=whole)
         self._norm = jax.jit(optax.tree.norm, out_shardings=whole)
 
     def _batches(self, items: Sequence[Item], columns: Sequence[str]) -> Iterator[tuple[Microbatch, Places]]:
-        rows, layout = self._mesh.shape["data"] * self._mesh.shape["fsdp"], sharding(self._mesh, "batch", "tokens")
-        for batch, places in pack(items, rows, self._width, columns, self._mesh.shape["context"], self._widest):
+        mesh, layout = self._mesh, sharding(self._mesh, "batch", "tokens")
+        shapes = mesh.shape["context"], self._widest, self._routing
+        for batch, places in pack(items, batch_rows(mesh), self._width, columns, *shapes):
             yield jax.tree.map(partial(place, layout=layout), batch), places
 
     def forward(self, items: Sequence[Item], frozen_only: Params | None = None) -> list[np.ndarray]:
         """The first score of each trained token, by this learner or else by a model with `frozen_only`."""
+        if frozen_only is not None:  # Another model routes for itself.
+            items = [replace(item, experts=None) for item in items]
         weights = (self.params, self.frozen) if frozen_only is None else ({}, frozen_only)
         results: dict[int, np.ndarray] = {}
         for batch, places in self._batches(items, ["mask"]):
             scores = np.asarray(self._forward(*weights, batch), float)
             results |= {number: scores[at] for number, at in places.items()}
         return [results[number] for number in range(len(items))]
+
+    def load(self, items: Sequence[Item]) -> Array:
+        """How many of the trained tokens go to each expert of each sparse layer."""
+        return reduce(jnp.add, (self._load(self.params, self.frozen, b) for b, _ in self._batches(items, ["mask"])))
 
     def gradient(self, items: Sequence[Item]) -> Totals:
         """An item that has no `gaps` yet gets them."""
@@ -98,18 +113,18 @@ class Learner:
         for batch, places in self._batches(items, columns):
             # Each is packed and sent while the one before runs. Staying no further ahead keeps Ctrl-C prompt.
             jax.block_until_ready(running[-2:-1])
-            gradient, sums = self._accumulate(self.params, self.frozen, gradient, batch)
+            gradient, sums = self._accumulate(self.params, self.frozen | self.given, gradient, batch)
             running.append(sums)
             placed.append(places)
-        total = {"loss": 0.0}
+        total: dict[str, Any] = {"loss": 0.0}
         for sums, places in zip(jax.device_get(running), placed, strict=True):
             if (gaps := sums.pop(GAPS, None)) is not None:
                 for number in (number for number in places if items[number].gaps is None):
                     items[number].gaps = gaps[places[number]]
-            total = {name: total.get(name, 0.0) + float(value) for name, value in sums.items()}
+            total = {name: total.get(name, 0.0) + value.astype(float)[()] for name, value in sums.items()}
         return Totals(gradient, total)
 
-    def learn(self, items: Sequence[Item], rate: float | None) -> dict[str, float]:
+    def learn(self, items: Sequence[Item], rate: float | None) -> dict[str, Any]:
         """One optimizer step, unless there is no `rate` or anything is not finite. Gives the sums, and more."""
         gradient, sums = self.gradient(items)
         norm = float(self._norm(gradient))

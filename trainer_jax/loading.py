@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -10,15 +11,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from bridge.huggingface import ModelFolder
-from bridge.names import Parameter
+from bridge.names import Parameter, published_dtype
 from trainer_jax.decoder import Params
 from trainer_jax.sharding import place, sharding
 
 
 def _read_shard(folder: ModelFolder, parameter: Parameter, dtype: str, index: Any) -> np.ndarray:
-    if parameter.stacked:
-        return np.stack([folder.read(name, index[1:]).astype(dtype) for name in list(parameter.tensors)[index[0]]])
-    return folder.read(parameter.pattern, index).astype(dtype)
+    spans = [range(size)[part] for size, part in zip(parameter.shape, index, strict=True)]
+    shard, stacks = np.empty([len(span) for span in spans], published_dtype(parameter.name, dtype)), parameter.stacks
+    for at, own in zip(np.ndindex(shard.shape[:stacks]), product(*spans[:stacks]), strict=True):
+        shard[at] = folder.weight(parameter.tensor(own), index[stacks:])
+    return shard
 
 
 def _fresh(row: Parameter, seed: int) -> np.ndarray:

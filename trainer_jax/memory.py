@@ -35,6 +35,8 @@ ACCELERATORS = {
 GPU_SHARE = 0.75
 # Activations are an estimate, and memory fragments.
 MARGIN = 1.3
+# A device takes its experts' tokens in rounds of this many times its fair share, and skips those it does not need.
+ROUND = 1.25
 ADVICE = (
     'Lower trainer.tokens_per_microbatch or rollout.max_total_tokens, set trainer.remat = "full" or '
     "trainer.offload_optimizer, raise trainer.mesh.context or the number of devices, or set lora.rank."
@@ -63,6 +65,17 @@ def _values(table: Iterable[Parameter], mesh: MeshShape) -> int:
 def head_chunk(tokens: int) -> int:
     """Logits exist for this many of a device's `tokens` at a time."""
     return min(1024, -(-tokens // 4))
+
+
+def _mlp_size(model: Architecture) -> int:
+    """Of the usual layer, without its routed experts."""
+    mostly_sparse = model.experts and 2 * len(model.experts.layers) > model.num_hidden_layers
+    return model.experts.shared * model.experts.size if model.experts and mostly_sparse else model.intermediate_size
+
+
+def round_size(pairs: int, devices: int) -> int:
+    """How many of the pairs of token and expert that so many `devices` have pooled each takes at a time."""
+    return min(pairs, math.ceil(ROUND * pairs / devices / 8) * 8)
 
 
 def state_bytes(
@@ -98,7 +111,7 @@ class Budget(NamedTuple):
         model, mesh, itemsize = self.model, self.mesh, 4 if self.platform == "cpu" else 2
         tokens, heads = width // mesh.context, model.num_attention_heads // mesh.tensor
         queries, keys = heads * model.head_dim, model.num_key_value_heads * model.head_dim // mesh.tensor
-        mlp, vocabulary = model.intermediate_size // mesh.tensor, model.vocab_size // mesh.tensor
+        mlp, vocabulary = _mlp_size(model) // mesh.tensor, model.vocab_size // mesh.tensor
         products = tokens * itemsize * (2 * queries + 2 * keys + 2 * mlp + model.hidden_size)
         scores = 0 if self.fused else tokens * width * heads * 4
         # Splash attention reads its mask as 32-bit numbers, in three orders.
@@ -106,11 +119,23 @@ class Budget(NamedTuple):
         whole_layer = 3 * products + tokens * model.hidden_size * 4 * 6 + 2 * scores
         kept = {"full": 0, "matmuls": products, "none": whole_layer}[remat] + tokens * model.hidden_size * itemsize
         layer_weights = model.hidden_size * (2 * queries + 2 * keys + 3 * mlp) * (itemsize + 4)
+        layer = whole_layer + scores + layer_weights + self._experts_at_work(tokens, itemsize)
         head = vocabulary * (model.hidden_size * (itemsize + 4) + head_chunk(tokens) * 4 * 2)
         return {
             "activations kept for the backward pass": kept * model.num_hidden_layers,
-            "the layer or the head at work": max(whole_layer + scores + layer_weights, head) + mask,
+            "the layer or the head at work": max(layer, head) + mask,
         }
+
+    def _experts_at_work(self, tokens: int, itemsize: int) -> int:
+        """They keep nothing for the backward pass. Each activation has a gradient, and so has each gathered weight."""
+        if not (experts := self.model.experts):
+            return 0
+        devices, embed, size = self.mesh.expert, self.model.hidden_size, experts.size // self.mesh.tensor
+        pairs = round_size(devices * tokens * experts.per_token, devices)
+        weights, pooled = 3 * experts.count // devices * size * embed, devices * tokens * embed
+        # Outside a TPU, the pairs are padded to tiles, and each tile has a copy of its expert.
+        padded, copies = (pairs, 0) if self.platform == "tpu" else (3 * pairs // 2, 3)
+        return itemsize * (padded * (4 * embed + 6 * size) + weights * (3 + 2 * copies)) + 4 * pooled * 3
 
     def _fits(self, width: int, remat: str) -> bool:
         return sum(self.activations(width, remat).values()) * MARGIN <= self.room
@@ -118,7 +143,8 @@ class Budget(NamedTuple):
     def remat(self, width: int) -> str:
         """What "none" would keep besides is cheaper to compute again than to store."""
         if self.settings.remat != "auto":
-            return self.settings.remat
+            # "none" would keep the gathered experts.
+            return "matmuls" if self.settings.remat == "none" and self.model.experts else self.settings.remat
         return "matmuls" if self._fits(width, "matmuls") else "full"
 
     def width(self) -> int:

@@ -17,12 +17,17 @@ log = logging.getLogger(__name__)
 
 # Any other logical axis is whole on every device.
 MESH_AXES = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
     "tokens": ("context",),
-    "embed": ("fsdp", "context"),  # Of a weight at rest. It is gathered for each use.
+    "embed": ("fsdp", "context", "expert"),  # Of a weight at rest. It is gathered for each use.
+    "expert_embed": ("fsdp", "context"),
+    "experts": ("expert",),  # These stay where they are, and the tokens come to them.
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
     "mlp": ("tensor",),
+    "fused_mlp": ("tensor",),
+    "expert_mlp": ("tensor",),
+    "shared_mlp": ("tensor",),
     "vocab": ("tensor",),
 }
 # A width of rows that is chosen by the memory is a multiple of this.
@@ -36,9 +41,11 @@ class MeshShape(NamedTuple):
     fsdp: int
     context: int
     tensor: int
+    expert: int = 1
 
     def __str__(self) -> str:
-        return "{ " + ", ".join(f"{axis} = {size}" for axis, size in self._asdict().items()) + " }"
+        shown = (f"{axis} = {size}" for axis, size in self._asdict().items() if axis != "expert" or size > 1)
+        return "{ " + ", ".join(shown) + " }"
 
     @property
     def size(self) -> int:
@@ -59,9 +66,14 @@ def _misfit(shape: MeshShape, model: Architecture, tokens: int, devices: int, us
         "vocab": ("vocab_size", model.vocab_size),
         "tokens": ("trainer.tokens_per_microbatch", tokens),
     }
+    if experts := model.experts:
+        sizes |= {"experts": ("the number of experts", experts.count), "expert_mlp": ("their size", experts.size)}
+    elif shape.expert > 1:
+        return "the model has no experts"
     for axis, (name, size) in sizes.items():
         if size % shape.parts(axis):
-            return f"{' x '.join(MESH_AXES[axis])} must divide {name} = {size}"
+            named = (each for each in MESH_AXES[axis] if each != "expert" or shape.expert > 1)
+            return f"{' x '.join(named)} must divide {name} = {size}"
     return None
 
 
@@ -75,9 +87,9 @@ def _shapes(most: int, axes: int) -> Iterator[tuple[int, ...]]:
 def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, use_all: bool = False) -> MeshShape:
     """`fsdp` takes the devices that the other axes leave, as far as the model allows."""
     asked, limits = settings.mesh, (model, settings.tokens_per_microbatch or LEAST_WIDTH, devices, use_all)
-    rest = max(1, devices // (asked.data * asked.context * asked.tensor))
+    rest = max(1, devices // (asked.data * asked.context * asked.tensor * asked.expert))
     shapes = [
-        MeshShape(asked.data, n, asked.context, asked.tensor)
+        MeshShape(asked.data, n, asked.context, asked.tensor, asked.expert)
         for n in ([asked.fsdp] if asked.fsdp else range(rest, 0, -1))
     ]
     reason = _misfit(shapes[0], *limits)
@@ -91,7 +103,7 @@ def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, us
         ratios = [*[(other.size, min(shapes[0].size, devices))] * 2, *zip(other, shapes[0], strict=True)]
         return round(sum(abs(math.log(a / b)) for a, b in ratios), 9), -other.fsdp
 
-    fitting = (shape for shape in map(MeshShape._make, _shapes(devices, 4)) if not _misfit(shape, *limits))
+    fitting = (shape for shape in map(MeshShape._make, _shapes(devices, 5)) if not _misfit(shape, *limits))
     raise UserError(
         f"trainer.mesh = {shapes[0]} does not fit: {reason}. The nearest that fits is {min(fitting, key=distance)}."
     )

@@ -5,14 +5,32 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from trainer_jax.advantages import Scored, group_rewards
 from trainer_jax.packing import Item
+from trainer_jax.routing import balance
 
-Update = Mapping[str, float]
+Update = Mapping[str, Any]
 
 
 def _share(total: float, count: float) -> float:
     return total / count if count else math.nan
+
+
+def _routing_metrics(policy: Sequence[Update]) -> dict[str, float]:
+    """The sampler's routing is compared in the first update alone, as its logprobs are."""
+    if not (routed := [update for update in policy if "load" in update]):
+        return {}
+    load, mass = (np.sum([update[name] for update in routed], 0) for name in ("load", "mass"))
+    shares, first = load / load.sum(-1, keepdims=True), routed[0]
+    return {
+        "expert_load": float(shares.max(-1).mean() * load.shape[-1]),
+        "idle_experts": float((load == 0).mean()),
+        "balance_loss": float(balance(load, mass / mass.sum(-1, keepdims=True))),
+        "routing_replayed": float(first["replayed"].sum() / first["routed"].sum()),
+        "routing_mismatch": _share(float(first["overruled"].sum()), float(first["replayed"].sum())),
+    }
 
 
 def step_metrics(
@@ -43,6 +61,7 @@ def step_metrics(
         metrics["value_loss"], metrics["critic_grad_norm"] = (
             fmean(u[n] for u in critic) for n in ("loss", "grad_norm")
         )
+    metrics |= _routing_metrics(policy)
     return metrics | {
         "no_signal": _share(sum(len(set(group.values())) == 1 for group in groups), len(groups)),
         "trained_tokens": tokens,

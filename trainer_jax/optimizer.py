@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from bridge.names import Parameter
+from bridge.names import ROUTER, Parameter
 from trainer_jax.decoder import Params
 from trainer_jax.sharding import sharding
 
@@ -80,7 +80,8 @@ class Optimizer:
         settings, state = self._settings, self.state
         scale = settings.max_grad_norm / max(norm, settings.max_grad_norm)
         for row in self._table:
-            name, decay = row.name, settings.weight_decay * (len(row.axes) - row.stacked > 1)
+            name, decay = row.name, settings.weight_decay * (len(row.axes) - row.stacks > 1)
+            decay = 0.0 if name == ROUTER and settings.freeze_router else decay
             constants = settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon, decay
             layout, at_rest = self._on_device[name], state["mu"][name].sharding
             mu, nu = (jax.device_put(state[moment].pop(name), layout) for moment in ("mu", "nu"))

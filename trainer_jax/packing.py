@@ -1,7 +1,7 @@
 """Packs samples of any lengths into micro-batches of a few fixed shapes, so that few programs are compiled.
 
-Samples with the same prompt share one copy of it. Each response sees that copy and itself, so the gradient is that
-of the separate sequences.
+Samples with the same prompt, routed alike, share one copy of it. Each response sees that copy and itself, so the
+gradient is that of the separate sequences.
 """
 
 from collections import defaultdict
@@ -34,6 +34,8 @@ class Item:
     """It adds nothing to the policy's gradient, and counts only in the normalisation."""
     gaps: np.ndarray | None = None
     """How far the trainer's logprobs were from the sampler's, at its first pass."""
+    experts: np.ndarray | None = None
+    """Where the sampler sent the first so many tokens: [tokens, layers, per_token]."""
 
     @property
     def length(self) -> int:
@@ -52,6 +54,7 @@ class Microbatch(NamedTuple):
     ends: Any  # A token is seen from its own column up to this one, exclusive. Padding is seen by itself alone.
     targets: Any
     columns: dict[str, Any]  # The items', and zero for each token that is not trained.
+    experts: Any = None  # The items', with two more axes. Negative where the router is to choose.
 
 
 class _Segment(NamedTuple):
@@ -90,8 +93,9 @@ def row_width(length: int, tokens_per_row: int) -> int:
 def _groups(numbered: Iterable[tuple[int, Item]]) -> list[_Segment]:
     by_stem = defaultdict(list)
     for number, item in sorted(numbered, key=lambda each: -each[1].length):
-        by_stem[tuple(item.tokens[: -item.length - 1])].append((number, item))
-    return [_Segment(stem, items) for stem, items in by_stem.items()]
+        stem = tuple(item.tokens[: -item.length - 1])
+        by_stem[stem, b"" if item.experts is None else item.experts[: len(stem)].tobytes()].append((number, item))
+    return [_Segment(stem, items) for (stem, _), items in by_stem.items()]
 
 
 def _rows(groups: Sequence[_Segment], tokens_per_row: int, widest: int = 0) -> list[_Row]:
@@ -137,17 +141,25 @@ def _balanced(rows: list[_Row], count: int) -> list[list[_Segment]]:
     return spread if loads.max() <= rows[0].width else [row.segments for row in rows]
 
 
+def _write_experts(batch: Microbatch, at: tuple[int, slice], item: Item, first: int) -> None:
+    if batch.experts is not None and item.experts is not None:
+        known = item.experts[first : first + len(place := batch.experts[at])]
+        place[: len(known)] = known
+
+
 def _write_row(batch: Microbatch, places: Places, row: int, segments: Iterable[_Segment]) -> None:
     end = 0
     for segment in segments:
         stem = len(segment.stem)
         at = row, slice(end, end + stem)
         batch.tokens[at], batch.positions[at], batch.ends[at] = segment.stem, np.arange(stem), end + segment.length
+        _write_experts(batch, at, segment.items[0][1], 0)
         end += stem
         for index, item in segment.items:
             at = places[index] = (row, slice(end, end := end + item.length))
             batch.tokens[at], batch.targets[at] = item.tokens[stem:-1], item.tokens[stem + 1 :]
             batch.positions[at], batch.ends[at] = stem + np.arange(item.length), end
+            _write_experts(batch, at, item, stem)
             # What a masked token's logprob holds is arbitrary, and must not reach the loss.
             for name, column in batch.columns.items():
                 column[at] = np.where(item.columns["mask"], item.columns[name], 0)
@@ -160,8 +172,12 @@ def pack(
     columns: Iterable[str] = (),
     multiple: int = 1,
     widest: int = 0,
+    routing: tuple[int, int] | None = None,
 ) -> Iterator[tuple[Microbatch, Places]]:
-    """Every width is a `multiple`, as `tokens_per_row` must be. Only a single sample takes a row past `widest`."""
+    """Every width is a `multiple`, as `tokens_per_row` must be. Only a single sample takes a row past `widest`.
+
+    `routing` is the number of layers and of experts for each token, if the model has experts.
+    """
     rows = _rows(_groups(enumerate(items)), tokens_per_row, widest)
     step = -(-max(tokens_per_row // 4, NARROWEST) // multiple) * multiple
     for first in range(0, len(rows), rows_per_batch):
@@ -170,7 +186,9 @@ def pack(
             own = _narrowed(own, rows_per_batch, range(step, tokens_per_row, step))
         shape = rows_per_batch, own[0].width
         integers: Any = np.zeros((4, *shape), np.int32)
-        batch, places = Microbatch._make([*integers, {name: np.zeros(shape, np.float32) for name in columns}]), Places()
+        reals = {name: np.zeros(shape, np.float32) for name in columns}
+        experts = np.full((*shape, *routing), -1, np.int16) if routing else None
+        batch, places = Microbatch._make([*integers, reals, experts]), Places()
         batch.ends[:] = np.arange(shape[1]) + 1
         for row, segments in enumerate(_balanced(own, rows_per_batch)):
             _write_row(batch, places, row, segments)

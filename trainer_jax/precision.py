@@ -9,13 +9,13 @@ from jax import Array
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _round(weight: Array, dtype: str) -> Array:
+def rounded(weight: Array, dtype: str) -> Array:
     # XLA is free to drop a cast down and up again, but not this.
     return jax.lax.reduce_precision(weight, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
 
 
 # The gradient passes through unrounded.
-_round.defjvp(lambda dtype, weights, tangents: (_round(weights[0], dtype), tangents[0]))
+rounded.defjvp(lambda dtype, weights, tangents: (rounded(weights[0], dtype), tangents[0]))
 
 
 @dataclass(frozen=True)
@@ -29,4 +29,4 @@ class Precision:
 
     def apply(self, weight: Array) -> Array:
         """Called at each use of a weight, so that gradients add up in float32 and no second copy is kept."""
-        return _round(weight, self.published).astype(self.compute)
+        return rounded(weight, self.published).astype(self.compute)

@@ -1,16 +1,21 @@
 """Copies the policy's weights to host memory, under HuggingFace's names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from bridge.names import Parameter, tensor_shapes
+from bridge.fp8 import SCALES, quantize
+from bridge.names import Parameter, published_dtype, tensor_shapes
 from trainer_jax.learner import Learner
+from trainer_jax.precision import rounded
 
 
 def owners(table: Sequence[Parameter], hosts: int) -> dict[str, int]:
@@ -22,24 +27,30 @@ def owners(table: Sequence[Parameter], hosts: int) -> dict[str, int]:
     return owner
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _whole_tensor(parameter: Array, index: tuple[int, ...], dtype: str, everywhere: NamedSharding) -> Array:
-    return jax.lax.with_sharding_constraint(parameter[index].astype(dtype), everywhere)
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _cast(parameter: Array, index: tuple[int, ...], dtype: str, in_fp8: bool, layout: Any) -> dict[str, Array]:
+    """By what follows the tensor's name."""
+    if in_fp8:
+        arrays = dict(zip(("", SCALES), quantize(rounded(parameter[index], dtype), jnp), strict=True))
+    else:
+        arrays = {"": parameter[index].astype(dtype)}
+    return jax.lax.with_sharding_constraint(arrays, layout) if layout else arrays
 
 
-def own_weights(policy: Learner, dtype: str) -> dict[str, np.ndarray]:
-    """This host's share, in memory that no later step will touch. No device holds more than one whole tensor."""
+def own_weights(policy: Learner, dtype: str, quantized: Collection[Parameter] = ()) -> dict[str, np.ndarray]:
+    """This host's share, in memory that no later step will touch. No device holds more than one layer's of it whole."""
     weights: dict[str, np.ndarray] = {}
     owner = owners(policy.table, jax.process_count())
     for row in policy.table:
-        parameter = policy.params[row.name]
+        parameter, form = policy.params[row.name], (published_dtype(row.name, dtype), row in quantized)
         if jax.process_count() == 1:
-            cast = np.array(parameter.astype(dtype))
-            weights |= {name: cast[index] for name, index in row.tensors.items()}
+            for suffix, array in _cast(parameter, (), *form, None).items():
+                whole = np.array(array)
+                weights |= {name + suffix: whole[index] for name, index in row.tensors.items()}
             continue
         everywhere = NamedSharding(parameter.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
-        for name, index in row.tensors.items():
-            tensor = _whole_tensor(parameter, index, dtype, everywhere).block_until_ready()
-            if owner[name] == jax.process_index():
-                weights[name] = np.array(tensor.addressable_data(0))
+        for layer, tensors in groupby(row.tensors.items(), lambda item: item[1][:1]):
+            own = [(name, index[1:]) for name, index in tensors if owner[name] == jax.process_index()]
+            for suffix, array in jax.block_until_ready(_cast(parameter, layer, *form, everywhere)).items():
+                weights |= {name + suffix: np.array(array.addressable_data(0)[index]) for name, index in own}
     return weights

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
     from bridge.architecture import Rope
 
-Rotation = tuple[Array, Array]  # Cosines and sines, each [rows, tokens, 1, half].
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "rows tokens 1 half"]
+    sin: Float[Array, "rows tokens 1 half"]
+    interleaved: bool
 
 
 def _llama3_slowing(rope: Rope, frequencies: Float[np.ndarray, "half"]) -> Float[np.ndarray, "half"]:
@@ -59,15 +63,18 @@ def _amplitude(rope: Rope) -> float:
 
 def rotation(rope: Rope, head_dim: int, positions: Int[Array, "rows tokens"]) -> Rotation:
     # Rounded step by step as torch does it: far into a sequence, one ulp of a frequency shows in the logits.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    turned = int(head_dim * rope.partial_rotary_factor)
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
     frequencies = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     slowing = SLOWING[rope.rope_type](rope, frequencies)
     frequencies = (frequencies * (1 - slowing + slowing / rope.factor)).astype(np.float32)
     angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
-    return _amplitude(rope) * jnp.cos(angles), _amplitude(rope) * jnp.sin(angles)
+    return Rotation(_amplitude(rope) * jnp.cos(angles), _amplitude(rope) * jnp.sin(angles), rope.interleaved)
 
 
 def rotate(x: Float[Array, "rows tokens heads dim"], by: Rotation) -> Float[Array, "rows tokens heads dim"]:
-    cos, sin = by
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    """Interleaved features come out in another order. Queries and keys share it, so their products are the same."""
+    cos, sin, interleaved = by
+    turned, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
+    first, second = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)

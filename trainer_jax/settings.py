@@ -29,6 +29,9 @@ class MeshSettings(Section):
     context: PositiveInt = 1
     """How many share the tokens of each row, and the parameters too."""
 
+    expert: PositiveInt = 1
+    """How many divide a model's experts between them. They share the batch and the other parameters, as in fsdp."""
+
 
 class HostSettings(Section):
     count: PositiveInt = 1
@@ -126,6 +129,9 @@ class TrainerSettings(Section):
 
     fused_attention: bool = True
     """Use a kernel on GPUs and TPUs, once it has matched the plain formula there."""
+
+    freeze_router: bool = False
+    """Leave the routers of a mixture of experts as they are."""
 
     offload_optimizer: bool = False
     """Keep Adam's moments in host memory."""

@@ -36,7 +36,7 @@ def arrange(shape: MeshShape, available: Sequence[Any]) -> Mesh:
         return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), MeshShape._fields)
     if shape.data % slices:
         raise UserError(f"Only replicas can span the {slices} slices. Set trainer.mesh.data to a multiple of that.")
-    within, across = shape._replace(data=shape.data // slices), (slices, 1, 1, 1)
+    within, across = shape._replace(data=shape.data // slices), MeshShape(slices, 1, 1, 1)
     return Mesh(
         mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True), shape._fields
     )
@@ -56,6 +56,11 @@ def device_memory() -> int:
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
     """For an array whose leading axes are `axes`. With none, every device has all of it."""
     return NamedSharding(mesh, PartitionSpec(*(MESH_AXES.get(axis or "") for axis in axes)))
+
+
+def batch_rows(mesh: Mesh) -> int:
+    """A micro-batch has one for each data-parallel replica."""
+    return MeshShape(**mesh.shape).parts("batch")
 
 
 def laid_out(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:

@@ -8,20 +8,21 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bridge.architecture import read_architecture
 from bridge.convert.checkpoint import Checkpoint
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
-from bridge.names import HEAD, adapter_table, value_head
+from bridge.names import HEAD, adapter_table, published_dtype, value_head
 from rollout.sample import Sample
-from trainer_jax import credit, hosts, losses
+from trainer_jax import credit, hosts, losses, routing
 from trainer_jax.advantages import ADVANTAGES, Advantage, Scored
 from trainer_jax.algorithms import AlgorithmSettings
 from trainer_jax.attention.choice import first_correct, kernels_for
 from trainer_jax.attention.kernel import Kernel
-from trainer_jax.decoder import Decoder, Params
+from trainer_jax.decoder import Decoder, Params, Scores
 from trainer_jax.learner import Learner, Totals
 from trainer_jax.loading import load
 from trainer_jax.memory import ADVICE, Budget, state_bytes
@@ -34,6 +35,8 @@ from trainer_jax.settings import LoraSettings, TrainerSettings
 from trainer_jax.sharding import device_memory, make_mesh
 
 log = logging.getLogger(__name__)
+
+LOAD = "load"
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,13 @@ class Trainer:
             remat=budget.remat,
             lora_scale=lora.scale if lora else 0,
             kernel=self.kernel,
+            platform=platform,
+            frozen_router=settings.freeze_router,
         )
         base: Params = {}
         if lora:
             # Servers keep the folder's own bits, so those are rounded only if the arithmetic would round them.
-            exact = set(folder.source_dtypes().values()) == {"bfloat16"}
+            exact = all(kind == published_dtype(name, "bfloat16") for name, kind in folder.source_dtypes().items())
             base = load(folder, table, self.mesh, "bfloat16" if exact else precision.compute)
             table = adapter_table(model, lora.rank, lora.targets)
         self._reference = base or (
@@ -153,12 +158,17 @@ class Trainer:
             trees |= {f"{prefix}params": learner.params, f"{prefix}optimizer": learner.optimizer.state}
         return trees
 
-    def _log_probs(self, params: Params, frozen: Params, batch: Microbatch) -> Any:
+    def _log_probs(self, params: Params, frozen: Params, batch: Microbatch) -> Scores:
         entropy_learns = bool(self._algorithm.entropy_weight or self._recipe.loss)
-        return self.decoder(params, frozen).log_probs(batch, self._recipe.temperature, entropy_learns)
+        scores = self.decoder(params, frozen).log_probs(batch, self._recipe.temperature, entropy_learns)
+        if LOAD in frozen:
+            scores.sums["loss"] = self._algorithm.balance_weight * routing.balance(frozen[LOAD], scores.sums["mass"])
+        return scores
 
-    def _values(self, params: Params, frozen: Params, batch: Microbatch) -> Any:
-        return (self.decoder(params, frozen).values(batch),)
+    def _values(self, params: Params, frozen: Params, batch: Microbatch) -> Scores:
+        """Its routers learn apart from the policy's, so they choose for themselves."""
+        own = None if batch.experts is None else jnp.full_like(batch.experts, -1)
+        return self.decoder(params, frozen).values(batch._replace(experts=own))
 
     def prepare(self, step: Sequence[Scored]) -> list[Item]:
         """All that is fixed before the step's first update."""
@@ -169,7 +179,8 @@ class Trainer:
             _record(items, "value", self.critic.forward(items))
         credit.assign_advantages(items, step, self._recipe.advantage or ADVANTAGES[algorithm.advantage], algorithm)
         # Only the built-in losses are known to be zero wherever the advantage is.
-        if not (algorithm.kl_weight or algorithm.entropy_weight or algorithm.distill_weight or self._recipe.loss):
+        weights = algorithm.kl_weight, algorithm.entropy_weight, algorithm.distill_weight, algorithm.balance_weight
+        if not (any(weights) or self._recipe.loss):
             credit.mark_idle(items, algorithm.minibatches)
         active = [item for item in items if not item.idle]
         if algorithm.correction != "none" or not all("sampler" in item.columns for item in active):
@@ -188,6 +199,8 @@ class Trainer:
         if algorithm.loss == "episode_clip":
             old = "sampler" if algorithm.correction == "none" else "old"
             credit.assign_episode_ratios(active, self.policy.forward(active), old)
+        if algorithm.balance_weight and active:
+            self.policy.given = {LOAD: self.policy.load(active)}
         return active
 
     def gradient(self, samples: Sequence[Sample]) -> Totals:

@@ -72,8 +72,8 @@ def saving(info: Info, files: Mapping[str, bytes], trees: Mapping[str, Any], **o
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     items = {"tandem": ocp.args.JsonSave(info.model_dump(mode="json")), "huggingface": _Files(files)}
     for name, tree in trees.items():
-        # A chunk for each layer lets the converter read one layer without the rest of its stack.
-        chunking = jax.tree.map(lambda leaf: ocp.SaveArgs(shard_axes=(0,) if len(leaf.shape) == 3 else ()), tree)
+        # A chunk for each matrix lets the converter read one without the rest of its stack.
+        chunking = jax.tree.map(lambda leaf: ocp.SaveArgs(shard_axes=tuple(range(len(leaf.shape) - 2))), tree)
         items[name] = ocp.args.PyTreeSave(tree, save_args=chunking)
         handlers.add(name, ocp.args.PyTreeSave, _tree_handler(**options))
     return ocp.CompositeCheckpointHandler(handler_registry=handlers), ocp.args.Composite(**items)

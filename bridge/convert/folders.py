@@ -10,9 +10,11 @@ from bridge.architecture import read_architecture
 from bridge.convert import checkpoint, lazy
 from bridge.errors import UserError, some_of
 from bridge.export import MAX_SHARD_SIZE, appearing_whole, keep_other_files, write_model
+from bridge.fp8 import config_for, in_fp8
 from bridge.huggingface import CONFIG, ModelFolder, read_companions
+from bridge.layouts import fuse
 from bridge.manifest import Layout, content_digest
-from bridge.names import EMBEDDING, HEAD, adapter_table, check_tensors, parameter_table
+from bridge.names import EMBEDDING, HEAD, adapter_table, check_tensors, parameter_table, published_dtype
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ def convert(
     dtype: str | None = None,
     shard_size: str = MAX_SHARD_SIZE,
     merge: str | None = None,
+    quantization: str | None = None,
+    fuse_experts: bool = False,
 ) -> None:
     """A checkpoint or a run folder becomes a HuggingFace folder; a HuggingFace model becomes a checkpoint.
 
@@ -40,7 +44,9 @@ def convert(
         base = (
             ModelFolder(merge or adapter.config["base_model_name_or_path"]) if adapter and merge is not None else None
         )
-        export_model(found, target, dtype, shard_size, base)
+        export_model(found, target, dtype, shard_size, base, quantization, fuse_experts)
+    elif quantization or fuse_experts:
+        raise UserError(f"--quantization and --fuse-experts are for exporting a checkpoint, and {source} is not one.")
     elif step is not None:
         raise UserError(f"--step picks a checkpoint of a run folder, and {source} is not one.")
     else:
@@ -67,7 +73,9 @@ def find_checkpoint(name: str, step: int | None) -> checkpoint.Checkpoint | None
 
 def import_model(folder: ModelFolder, target: Path, dtype: str | None = None) -> None:
     table = folder.checked_table()
-    dtypes = {name: dtype or stored for name, stored in folder.source_dtypes().items()}
+    dtypes = {
+        name: published_dtype(name, dtype) if dtype else stored for name, stored in folder.source_dtypes().items()
+    }
     params = {}
     for row in table:
         kinds = {dtypes[name] for name in row.tensors}
@@ -91,7 +99,8 @@ def model_tensors(
     tensors = {name: params[row.name][index] for row in table for name, index in row.tensors.items()}
     if HEAD in source.info.dtypes and not adapter:
         tensors.setdefault(HEAD, tensors[EMBEDDING])
-    layout = {name: (np.dtype(dtype or source.info.dtypes[name]), tuple(t.shape)) for name, t in tensors.items()}
+    kinds = {name: published_dtype(name, dtype) if dtype else source.info.dtypes[name] for name in tensors}
+    layout = {name: (np.dtype(kinds[name]), tuple(tensor.shape)) for name, tensor in tensors.items()}
 
     def read(name: str) -> np.ndarray:
         try:
@@ -109,12 +118,13 @@ def _merged(
     assert adapter
     if content_digest(base.shapes, base.read) != adapter.base_digest:
         raise UserError(f"{base.path} is not the base that {source.path} was trained on.")
-    layout = {name: (np.dtype(dtype or kind), base.stored[name].shape) for name, kind in base.source_dtypes().items()}
+    kinds = {name: published_dtype(name, dtype or kind) for name, kind in base.source_dtypes().items()}
+    layout = {name: (np.dtype(kind), base.stored[name].shape) for name, kind in kinds.items()}
     if any(kind.itemsize < 4 for kind, _ in layout.values()):
         log.warning("Merging in 16 bits rounds small changes away. `convert-checkpoint --dtype float32` keeps them.")
 
     def read(name: str) -> np.ndarray:
-        weight, part = base.read(name), f"base_model.model.{name.removesuffix('.weight')}.lora_%s.weight"
+        weight, part = base.weight(name), f"base_model.model.{name.removesuffix('.weight')}.lora_%s.weight"
         if part % "A" in parts:
             scale = adapter.config["lora_alpha"] / adapter.rank
             weight = weight.astype(np.float32) + scale * read_part(part % "B") @ read_part(part % "A")
@@ -129,11 +139,16 @@ def export_model(
     dtype: str | None = None,
     shard_size: str = MAX_SHARD_SIZE,
     base: ModelFolder | None = None,
+    quantization: str | None = None,
+    fuse_experts: bool = False,
 ) -> None:
     """An adapter is written as PEFT does, or given its `base`, merged into that."""
     layout, read = _merged(source, base, dtype) if base else model_tensors(source, dtype)
+    adapter, config = None if base else source.info.adapter, config_for(source.config, quantization)
+    if adapter and (quantization or fuse_experts):
+        raise UserError("--quantization and --fuse-experts are for a whole model. Give --merge too.")
+    layout, read = in_fp8(layout, read, config) if quantization else (layout, read)
+    layout, read = fuse(layout, read, config) if fuse_experts else (layout, read)
     with appearing_whole(target) as path:
-        write_model(
-            path, layout, read, source.config, source.files, shard_size, adapter=None if base else source.info.adapter
-        )
+        write_model(path, layout, read, config, source.files, shard_size, adapter=adapter)
         keep_other_files(target, path)

@@ -44,7 +44,7 @@ class _Writer(ocp.type_handlers.NumpyHandler):
             )
             target = await tensorstore.open(spec.json, create=True, open=True, context=info.ts_context)
             for name, index in value.parameter.tensors.items():
-                await target[index].write(value.folder.read(name).astype(value.dtype, copy=False))
+                await target[index].write(value.folder.weight(name).astype(value.dtype, copy=False))
         return []
 
 

@@ -8,7 +8,6 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,20 +27,17 @@ from bridge.adapter import Adapter, peft_config, write_adapter
 from bridge.architecture import read_architecture
 from bridge.errors import UserError, suggestion
 from bridge.heap import keep_freed_memory
-from bridge.huggingface import ModelFolder
+from bridge.huggingface import CONFIG, ModelFolder, read_json
+from bridge.layouts import Part, experts_of
 from bridge.names import adapter_table, tensor_shapes
-from bridge.v1 import weights_pb2
 from bridge.versions import NO_VERSION, Version
 from rollout.server.plugin import TRANSFER_BACKEND
+from rollout.server.replies import Starts, replies, sampling_params, tag_of
 from rollout.server.settings import EngineSettings
-from rollout.settings import check_temperature
 from rollout.v1 import rollout_pb2 as wire
 
 CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2 * 2**30}
 ACCELERATOR_ARGUMENTS = {"dtype": "bfloat16"}
-FINISH_REASONS = {"stop": wire.FINISH_REASON_STOP, "length": wire.FINISH_REASON_LENGTH}
-# A reply carries the first token, and then this many: the most that a crash can lose.
-TOKENS_PER_REPLY = 8
 # An engine that is loading weights answers no ping, and for a while that is no fault.
 PING_SECONDS, LOADING_SECONDS, HUNG_SECONDS = 0.5, 120, 600
 
@@ -55,6 +51,7 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
         **({"enable_lora": True, "max_lora_rank": room} if settings.max_lora_rank else {}),
         **(CPU_ARGUMENTS if on_cpu else ACCELERATOR_ARGUMENTS),
         **({"enable_sleep_mode": True} if settings.colocate and not on_cpu else {}),
+        **({"enable_return_routed_experts": True} if experts_of(read_json(model / CONFIG)) else {}),
         "disable_log_stats": True,
         "max_model_len": -1,  # The model's own, or as much of it as the cache holds.
         **settings.model_dump(
@@ -69,52 +66,6 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
         "generation_config": "vllm",
         "weight_transfer_config": WeightTransferConfig(backend=TRANSFER_BACKEND),
     }
-
-
-def sampling_params(asked: wire.SamplingParams, room: int, per_reply: int = 0) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=min(asked.max_new_tokens, room) if asked.HasField("max_new_tokens") else room,
-        temperature=check_temperature(asked.temperature) if asked.HasField("temperature") else 1.0,
-        top_p=asked.top_p if asked.HasField("top_p") else 1.0,
-        top_k=min(asked.top_k, 2**31 - 1),
-        seed=asked.seed if asked.HasField("seed") else None,
-        stop_token_ids=list(asked.stop_token_ids),
-        ignore_eos=asked.ignore_eos,
-        logprobs=0,
-        stop=list(asked.stop),
-        detokenize=bool(asked.stop),
-        skip_special_tokens=False,
-        output_kind=RequestOutputKind.DELTA,
-        stream_interval=per_reply or TOKENS_PER_REPLY,
-    )
-
-
-def _tag(version: Version) -> str:
-    return f"{version.lineage}:{version.number}"
-
-
-def _untag(tag: str) -> weights_pb2.Version:
-    lineage, _, number = tag.rpartition(":")
-    return weights_pb2.Version(lineage=lineage, number=int(number))
-
-
-# Each version's tag, and the first token of a response that it sampled.
-Starts = list[tuple[str, int]]
-
-
-def _reply(part: Any, first: int, starts: Starts) -> wire.GenerateResponse:
-    last = first + len(part.token_ids)
-    bounds = [min(max(start, first), last) for _, start in starts]
-    return wire.GenerateResponse(
-        tokens=part.token_ids,
-        log_probs=[step[token].logprob for step, token in zip(part.logprobs or (), part.token_ids, strict=True)],
-        finish_reason=part.finish_reason and FINISH_REASONS.get(part.finish_reason, wire.FINISH_REASON_ABORT),
-        weight_versions=[
-            wire.VersionSpan(version=_untag(tag), start=start, end=end)
-            for (tag, _), (start, end) in zip(starts, pairwise([*bounds, last]), strict=True)
-            if start < end
-        ],
-    )
 
 
 class Engine:
@@ -153,26 +104,25 @@ class Engine:
         salted = {**prompt, "cache_salt": f"{self._loads}:{prompt.get('cache_salt') or ''}"}
         return self.llm.generate(salted, params, name, **options | {"lora_request": self._adapter})
 
-    async def generate(
-        self, tokens: list[int], asked: wire.SamplingParams, per_reply: int = 0
-    ) -> AsyncGenerator[wire.GenerateResponse, None]:
+    async def generate(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.GenerateResponse, None]:
         """Raises `UserError` for a request that cannot be answered."""
-        context = self.llm.model_config.max_model_len
+        tokens, context = list(request.tokens), self.llm.model_config.max_model_len
         if not 0 < len(tokens) < context:
             raise UserError(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
-        name = uuid.uuid4().hex
-        starts: Starts = []
-        sent = 0
+        name, state, sent, routed = uuid.uuid4().hex, None, 0, 0
         try:
-            params = sampling_params(asked, context - len(tokens), per_reply)
+            params = sampling_params(request, context - len(tokens))
             async with aclosing(self.run(tokens_input(tokens), params, name)) as outputs:
                 async for output in outputs:
                     [part] = output.outputs
-                    if output.finished:
-                        starts = [(span.version, span.start) for span in part.weight_versions or ()]
-                    starts = starts or self._version_starts(name)
-                    yield _reply(part, sent, starts)
-                    sent += len(part.token_ids)
+                    state = state or (None if output.finished else self._state(name))
+                    starts: Starts = [(span.version, span.start) for span in part.weight_versions or ()]
+                    chunks = [] if part.routed_experts is None else [part.routed_experts]
+                    if state:
+                        starts, chunks = starts or state.weight_version_starts, state.routed_experts_chunks[routed:]
+                    for reply in replies(part, sent, starts, chunks if request.HasField("routing_start") else ()):
+                        yield reply
+                    sent, routed = sent + len(part.token_ids), routed + len(chunks)
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
 
@@ -192,25 +142,25 @@ class Engine:
             text=self.llm.get_tokenizer().decode(tokens[start:], skip_special_tokens=True),
         )
 
-    def _version_starts(self, name: str) -> Starts:
-        """vLLM reports versions only with a request's last output. This is the growing list that it takes them from."""
+    def _state(self, name: str) -> Any:
+        """vLLM reports versions and routing only with a request's last output. This is where they gather until then."""
         processor = self.llm.output_processor
         [internal] = processor.external_req_ids[name]
-        return processor.request_states[internal].weight_version_starts
+        return processor.request_states[internal]
 
     async def rename(self, version: Version) -> None:
         """Give the weights already loaded a new version."""
-        await self.llm.update_weight_version(_tag(version))
+        await self.llm.update_weight_version(tag_of(version))
 
-    async def load(self, file: str, names: list[str], version: Version, keep_cache: bool) -> None:
+    async def load(self, file: str, parts: Mapping[str, Part], version: Version, keep_cache: bool) -> None:
         """Swap in every tensor from a safetensors file. vLLM cannot roll back, so a failure leaves it paused for good.
 
         Running requests keep their tokens. Without `keep_cache` they compute their cache again under the new weights.
         """
         async with self._changing(keep_cache):
             await self.llm.start_weight_update()
-            await self.llm.update_weights(WeightTransferUpdateRequest({"path": file, "names": names}))
-            await self.llm.finish_weight_update(_tag(version))
+            await self.llm.update_weights(WeightTransferUpdateRequest({"path": file, "parts": dict(parts)}))
+            await self.llm.finish_weight_update(tag_of(version))
 
     @asynccontextmanager
     async def _changing(self, keep_cache: bool) -> AsyncIterator[None]:

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from bridge.adapter import Adapter
-from bridge.architecture import FAMILIES, read_architecture
+from bridge.architecture import fp8_block, read_architecture
 from bridge.errors import UserError
+from bridge.families import FAMILIES
+from bridge.fp8 import FP8
 from bridge.huggingface import FLOAT_DTYPES, ModelFolder
+from bridge.layouts import parts_of
 from bridge.names import Shape, adapter_table, check_tensors, is_derived, tensor_shapes
 
 # vLLM would refuse these, or compute something else.
@@ -24,11 +27,22 @@ def check_version(
     """`digest` is that of the weights in `model`, and `rank` the greatest that the server has room for."""
     if rank and not adapter:
         raise UserError("It is a whole model, and a server with --max-lora-rank takes only adapters.")
+    narrow, served_narrow = any(a.dtype == FP8 for a in weights.values()), bool(fp8_block(model.config))
+    if not adapter and narrow != served_narrow:
+        raise UserError(
+            "It is in FP8. Start the server with --quantization fp8."
+            if narrow
+            else "It is not in FP8, as this server's model is."
+        )
     expected = _adapter_shapes(weights, adapter, model, digest, rank) if adapter else model.shapes
-    check_tensors("It", {n: array.shape for n, array in weights.items() if not is_derived(n, model.tied)}, expected)
+    parts = parts_of({n: array.shape for n, array in weights.items() if not is_derived(n, model.tied)}, model.config)
+    check_tensors("It", {name: part.shape_in(weights[part.source].shape) for name, part in parts.items()}, expected)
     for name, array in weights.items():
-        if array.dtype not in FLOAT_DTYPES.values():
+        if array.dtype not in FLOAT_DTYPES.values() or (adapter and array.dtype == FP8):
             raise UserError(f"{name} has the unsupported dtype {array.dtype}.")
+    for name, part in parts.items() if served_narrow and not adapter else ():
+        if (weights[part.source].dtype == FP8) != (model.dtype(name) == FP8):
+            raise UserError(f"{name} is {weights[part.source].dtype}, and this server's is {model.dtype(name)}.")
     if config and config.get("model_type") in FAMILIES:
         theirs, ours = (_computation(each) for each in (config, model.config))
         for field in (field for field in theirs if theirs[field] != ours[field]):

@@ -12,7 +12,9 @@ import numpy as np
 from bridge.adapter import Adapter
 from bridge.errors import UserError
 from bridge.huggingface import FLOAT_DTYPES, ModelFolder
+from bridge.layouts import parts_of
 from bridge.manifest import content_digest, layout_of
+from bridge.names import is_derived
 from bridge.sync.source import Source
 from bridge.versions import Version
 from rollout.server.fitting import check_version
@@ -88,7 +90,8 @@ class Follower:
             if content == self._loaded:
                 await self._engine.rename(version)
             elif self._copy:
-                await self._engine.load(self._copy.path, list(self._model.shapes), version, keep_cache=succeeds)
+                shapes = {n: a.shape for n, a in self._copy.weights.items() if not is_derived(n, self._model.tied)}
+                await self._engine.load(self._copy.path, parts_of(shapes, self._model.config), version, succeeds)
             else:
                 await self._engine.load_adapter(version, keep_cache=succeeds)
             self._loaded, self._refusal = content, ""

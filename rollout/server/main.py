@@ -20,6 +20,7 @@ from rollout import web
 from rollout.server.follower import Follower
 from rollout.server.gate import Gate
 from rollout.server.gpus import present_gpus, select_gpus, visible_gpus
+from rollout.server.preparing import prepared
 from rollout.server.service import RolloutService
 from rollout.server.settings import ServeSettings
 from rollout.v1.rollout_pb2 import RegisterRequest
@@ -76,12 +77,12 @@ def _choose_trainer(settings: ServeSettings) -> str | None:
 
 
 async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: tuple[socket, str] | None) -> None:
-    model = ModelFolder(name)
-    log.info("Starting vLLM on %s.", model.path)
-    began = time.monotonic()
-    from rollout.server.engine import Engine
-
     async with AsyncExitStack() as stack:
+        model = stack.enter_context(prepared(ModelFolder(name), settings.quantization))
+        log.info("Starting vLLM on %s.", model.path)
+        began = time.monotonic()
+        from rollout.server.engine import Engine
+
         engine = await Engine.start(model.path, settings)
         stack.callback(engine.close)
         log.info("vLLM started in %.0f s.", time.monotonic() - began)

@@ -59,9 +59,7 @@ class RolloutService(RolloutServiceServicer):
         try:
             async with (
                 self._gate.request(demand, kind == "exact_version", VERSION_WAIT_SECONDS),
-                aclosing(
-                    self._engine.generate(list(request.tokens), request.sampling, request.tokens_per_reply)
-                ) as replies,
+                aclosing(self._engine.generate(request)) as replies,
             ):
                 async for reply in replies:
                     # Not `yield`, so that a cancelled call unwinds here and releases the gate at once.

@@ -55,6 +55,9 @@ class EngineSettings(Section):
     max_lora_rank: int = Field(0, ge=0, le=512)
     """Take LoRA adapters of up to this rank, in place of whole models. `tandem run` sets it from lora.rank."""
 
+    quantization: Literal["fp8"] | None = None
+    """Serve the model in FP8, and take versions in that. `tandem run` sets it from weights.quantization."""
+
     drain: bool = False
     """Finish running requests before each swap of the weights, instead of continuing them on the new ones."""
 
@@ -70,7 +73,7 @@ class EngineSettings(Section):
         for name in arguments:
             if name in RESERVED_ENGINE_ARGS:
                 raise ValueError(f"Tandem sets {name} itself")
-            if name in EngineSettings.model_fields:
+            if name in EngineSettings.model_fields and name != "quantization":  # vLLM has one too.
                 raise ValueError(f"{name} is a setting of its own, beside engine_args")
         return arguments
 

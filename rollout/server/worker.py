@@ -6,11 +6,13 @@ from safetensors import safe_open
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
+from bridge.layouts import Part
+
 
 @dataclass
 class WeightFile(WeightTransferUpdateInfo):
     path: str
-    names: list[str]
+    parts: dict[str, Part]
 
 
 class FileTransfer(WeightTransferEngine):
@@ -25,7 +27,8 @@ class FileTransfer(WeightTransferEngine):
 
     def receive_weights(self, update_info: WeightFile) -> None:
         with safe_open(update_info.path, "pt") as file:
-            self.model.load_weights((name, file.get_tensor(name)) for name in update_info.names)
+            parts = ((name, Part(*part)) for name, part in update_info.parts.items())
+            self.model.load_weights((name, file.get_tensor(part.source)[part.index]) for name, part in parts)
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)

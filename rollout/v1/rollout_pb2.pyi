@@ -57,8 +57,13 @@ class GenerateRequest(_message.Message):
     MIN_VERSION_FIELD_NUMBER: _builtins.int
     EXACT_VERSION_FIELD_NUMBER: _builtins.int
     TOKENS_PER_REPLY_FIELD_NUMBER: _builtins.int
+    ROUTING_START_FIELD_NUMBER: _builtins.int
     tokens_per_reply: _builtins.int
     """How many tokens to gather in each reply after the first. Zero leaves it to the server."""
+    routing_start: _builtins.int
+    """Asks for the experts that each token went through, from this index of the prompt on. Unset: for none.
+    A model without experts sends none.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -83,13 +88,19 @@ class GenerateRequest(_message.Message):
         min_version: _weights_pb2.Version | None = ...,
         exact_version: _weights_pb2.Version | None = ...,
         tokens_per_reply: _builtins.int = ...,
+        routing_start: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "routing_start", b"routing_start", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "sampling", b"sampling", "tokens", b"tokens", "tokens_per_reply", b"tokens_per_reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "routing_start", b"routing_start", "sampling", b"sampling", "tokens", b"tokens", "tokens_per_reply", b"tokens_per_reply"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__routing_start: _TypeAlias = _typing.Literal["routing_start"]  # noqa: Y015
+    _WhichOneofArgType__routing_start: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start"]  # noqa: Y015
     _WhichOneofReturnType_demand: _TypeAlias = _typing.Literal["min_version", "exact_version"]  # noqa: Y015
     _WhichOneofArgType_demand: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__routing_start) -> _WhichOneofReturnType__routing_start | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_demand) -> _WhichOneofReturnType_demand | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
@@ -175,6 +186,7 @@ class GenerateResponse(_message.Message):
     LOG_PROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     WEIGHT_VERSIONS_FIELD_NUMBER: _builtins.int
+    ROUTING_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Set on the last reply."""
     @_builtins.property
@@ -189,6 +201,12 @@ class GenerateResponse(_message.Message):
     def weight_versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___VersionSpan]:
         """Which version sampled this reply's tokens. Over all replies, the spans are in order and cover the response."""
 
+    @_builtins.property
+    def routing(self) -> _containers.RepeatedCompositeFieldContainer[Global___Routing]:
+        """Over all replies, a row for each token from `routing_start` on, but for the last, which the model never read.
+        Rows may come ahead of their tokens.
+        """
+
     def __init__(
         self,
         *,
@@ -196,14 +214,49 @@ class GenerateResponse(_message.Message):
         log_probs: _abc.Iterable[_builtins.float] | None = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         weight_versions: _abc.Iterable[Global___VersionSpan] | None = ...,
+        routing: _abc.Iterable[Global___Routing] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "log_probs", b"log_probs", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "log_probs", b"log_probs", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Routing(_message.Message):
+    """The experts that some consecutive tokens went through."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    PER_TOKEN_FIELD_NUMBER: _builtins.int
+    ID_BYTES_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    layers: _builtins.int
+    """The model's layers. What a dense one has in its place means nothing."""
+    per_token: _builtins.int
+    """How many experts a token goes through in each."""
+    id_bytes: _builtins.int
+    """The size of an expert's number: 1, or 2 for a model with over 256."""
+    experts: _builtins.bytes
+    """Unsigned, little-endian numbers, by token, then layer, then choice."""
+    def __init__(
+        self,
+        *,
+        layers: _builtins.int = ...,
+        per_token: _builtins.int = ...,
+        id_bytes: _builtins.int = ...,
+        experts: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "id_bytes", b"id_bytes", "layers", b"layers", "per_token", b"per_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Routing: _TypeAlias = Routing  # noqa: Y015
 
 @_typing.final
 class VersionSpan(_message.Message):

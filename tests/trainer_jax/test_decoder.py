@@ -23,12 +23,17 @@ def packed_logits(trainer, *sequences):
     """The logits of each sequence, all of them computed in one row."""
     lengths = [len(sequence) for sequence in sequences]
     tokens, positions = np.concatenate(sequences), np.concatenate([np.arange(n) for n in lengths])
-    ends = np.repeat(np.cumsum(lengths), lengths)
+    inputs, model = (
+        (tokens, positions, np.repeat(np.cumsum(lengths), lengths), tokens),
+        trainer.decoder.keywords["model"],
+    )
+    own = model.experts and np.full((1, len(tokens), model.num_hidden_layers, model.experts.per_token), -1)
+    batch = Microbatch(*(each[None] for each in inputs), {"mask": np.ones((1, len(tokens)))}, own)
 
     @jax.jit
     def forward(params):
         decoder = trainer.decoder(params, {})
-        return decoder(tokens[None], positions[None], ends[None]) @ decoder.head.T
+        return decoder(batch)[0] @ decoder.head.T
 
     return np.split(np.asarray(forward(trainer.policy.params))[0], np.cumsum(lengths)[:-1])
 
@@ -60,7 +65,7 @@ def test_chunked_log_probs_are_the_log_softmax_at_the_temperature(tiny):
     trainer, [tokens] = load(tiny()), random_tokens(301)
     inputs = tokens[:-1], np.arange(300), np.full(300, 300), tokens[1:]
     batch = Microbatch(*(each[None] for each in inputs), {"mask": np.ones((1, 300))})
-    ours, _ = trainer.decoder(trainer.policy.params, {}).log_probs(batch, 0.6)
+    ours, _ = trainer.decoder(trainer.policy.params, {}).log_probs(batch, 0.6).by_token
     theirs = models.response_log_probs(models.reference(tiny()), tokens, 300, 0.6).detach()
     np.testing.assert_allclose(ours[0], theirs, atol=1e-4, rtol=0)
 

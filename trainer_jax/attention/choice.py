@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from trainer_jax.attention.kernel import Kernel, attention_for
-from trainer_jax.sharding import place, sharding
+from trainer_jax.sharding import batch_rows, place, sharding
 
 if TYPE_CHECKING:
     from bridge.architecture import Architecture
@@ -44,7 +44,7 @@ def deviation(kernel: Kernel, mesh: Mesh, model: Architecture, dtype: str) -> fl
     ends = np.arange(4 * kernel.block, dtype=np.int32) + 1
     ends[: borders[-1]] = np.repeat(borders[[2, 1, 2, 3]], np.diff(borders, prepend=0))
     ends = np.pad(ends, (0, -len(ends) % mesh.shape["context"]), constant_values=len(ends) + mesh.shape["context"])
-    shape, random = (mesh.shape["data"] * mesh.shape["fsdp"], len(ends)), np.random.default_rng(0)
+    shape, random = (batch_rows(mesh), len(ends)), np.random.default_rng(0)
 
     def spread(row: np.ndarray) -> Array:
         return place(np.broadcast_to(row, shape + row.shape[1:]), sharding(mesh, "batch", "tokens"))

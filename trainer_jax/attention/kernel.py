@@ -12,6 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
+from trainer_jax.mesh import MESH_AXES
 from trainer_jax.sharding import laid_out, sharding
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def attention_for(ends: Int[Array, "rows tokens"], mesh: Mesh, kernel: Kernel | 
         return plain
 
     queries, keys = sharding(mesh, *split).spec, sharding(mesh, *gathered).spec
-    plans, own = PartitionSpec(("data", "fsdp", "context")), ends.shape[1] // mesh.shape["context"]
+    plans, own = PartitionSpec((*MESH_AXES["batch"], "context")), ends.shape[1] // mesh.shape["context"]
     on_each_device = partial(jax.shard_map, mesh=mesh, check_vma=False)
 
     @on_each_device(in_specs=sharding(mesh, "batch").spec, out_specs=plans)

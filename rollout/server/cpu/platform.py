@@ -8,7 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from bridge.heap import keep_freed_memory
-from rollout.server.cpu import attention, batch, sampling
+from rollout.server.cpu import attention, batch, experts, sampling
 from rollout.server.cpu.linear import linear
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ KERNELS = {
     "post_update_cpu": batch.record_step,
     "gumbel_sample_cpu": sampling.sample,
     "apply_logit_bias_cpu": sampling.constrain,
+    **experts.KERNELS,
 }
 
 
@@ -61,6 +62,7 @@ class TorchCpuPlatform(CpuPlatform):
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
         keep_freed_memory()
+        experts.enable_fp8()
         utils.cpu_unquantized_gemm = linear
         CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(1)])
 
@@ -73,11 +75,17 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.model_config is not None and not vllm_config.model_config.enforce_eager:
             raise ValueError("Without an accelerator, vLLM needs enforce_eager=True (--enforce-eager).")
+        # `RoutingRunner` has what vLLM would refuse here.
+        refusals = type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features
+        type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
+            each for each in refusals(config) if not each.startswith("routed-expert")
+        ]
         # Binding reserves cores, which a small machine cannot spare.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         # vLLM swaps "uni" for "mp" only to bind threads; the extra process would import everything again.
         vllm_config.parallel_config.distributed_executor_backend = executor
+        vllm_config.parallel_config.worker_cls = "rollout.server.cpu.runner.Worker"
         # Norms, activations and rotary embeddings then use their torch definitions.
         vllm_config.compilation_config.custom_ops = ["none"]

@@ -1,0 +1,76 @@
+"""The kernels of a mixture of experts, and those for block-scaled FP8. Activations keep their dtype."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+
+def _widened(weight: Tensor, scales: Tensor, block: list[int], like: Tensor) -> Tensor:
+    spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return (weight.float() * spread[: weight.shape[0], : weight.shape[1]]).to(like.dtype)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, scales: Tensor, block: list[int], bias: Tensor | None, *_: Any) -> Tensor:
+    return linear(x, _widened(weight, scales, block, x), bias)
+
+
+def _mix(x: Tensor, gates: Tensor, chosen: Tensor, weights_of: Callable[[int], tuple[Tensor, Tensor]]) -> Tensor:
+    order = chosen.flatten().argsort()
+    experts, sizes = chosen.flatten()[order].unique_consecutive(return_counts=True)
+    outputs = x.new_zeros(len(order), x.shape[1])
+    for expert, pairs in zip(experts.tolist(), order.split(sizes.tolist()), strict=True):
+        gate_up, down = weights_of(expert)
+        gate, up = linear(x[pairs // chosen.shape[1]], gate_up).chunk(2, -1)
+        outputs[pairs] = linear(silu(gate) * up, down)
+    return (outputs.view(*chosen.shape, -1) * gates[..., None]).sum(1)
+
+
+def mix(
+    out: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gates: Tensor,
+    chosen: Tensor,
+    gated_already: bool,
+    activation: str,
+    isa: str,
+) -> None:
+    if (activation, gated_already) != ("silu", False) or gate_up_bias is not None or down_bias is not None:
+        raise NotImplementedError("Without an accelerator, experts must use SiLU, have no bias and be gated last.")
+    out.copy_(_mix(x, gates, chosen, lambda expert: (gate_up[expert], down[expert])))
+
+
+def fp8_mix(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gates: Tensor, chosen: Tensor, *rest: Any) -> None:
+    _, gate_up_scales, down_scales, _, _, _, block, *_, activation = rest
+    if activation.name != "SILU_AND_MUL":
+        raise NotImplementedError("Without an accelerator, experts must use SiLU.")
+
+    def weights_of(expert: int) -> tuple[Tensor, Tensor]:
+        first = _widened(gate_up[expert], gate_up_scales[expert], block, x)
+        return first, _widened(down[expert], down_scales[expert], block, x)
+
+    out.copy_(_mix(x, gates, chosen, weights_of))
+
+
+def enable_fp8() -> None:
+    """vLLM offers its FP8 layers only to processors that have AMX."""
+    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8
+
+    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_, **__: (True, None))
+    CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "cpu_fused_moe": mix,
+    "fused_experts_cpu": fp8_mix,
+    "fp8_scaled_mm_cpu": fp8_linear,
+    # The kernels above read weights as they were loaded.
+    "prepack_moe_weight": lambda weight, packed, isa: packed.copy_(weight),
+    "convert_weight_packed": lambda weight: weight.data,
+}
