@@ -2,6 +2,8 @@
 
 import json
 import string
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -108,6 +110,44 @@ def reference(folder, weights=None):
     for name, array in (weights or {}).items():
         model.get_parameter(name).data.copy_(torch.from_numpy(array.astype(np.float32)))
     return model
+
+
+def _routers(model):
+    layers = enumerate(model.model.layers)
+    return {number: layer.mlp.gate for number, layer in layers if hasattr(layer.mlp, "experts")}
+
+
+def routing_of(model, tokens):
+    """The experts that the model chooses, as [tokens, layers, per_token]. A dense layer has zeros."""
+    chosen = np.zeros((len(tokens), len(model.model.layers), model.config.num_experts_per_tok), int)
+    with ExitStack() as stack:
+        for number, router in _routers(model).items():
+            note = partial(lambda own, _, __, output: np.copyto(own, output[2].numpy()), chosen[:, number])
+            stack.enter_context(router.register_forward_hook(note))
+        logits(model, tokens)
+    return chosen
+
+
+@contextmanager
+def routed_as(model, samples):
+    """A Qwen3-MoE that is given a sample's tokens then uses that sample's experts, with its own gates."""
+    by_tokens, current = {tuple(sample.tokens): sample.rollout_routed_experts for sample in samples}, []
+
+    def force(number, router, _, output):
+        scores, _, chosen = output
+        if (given := current[-1]) is not None:
+            chosen = torch.cat([torch.tensor(given[:, number].astype(int)), chosen[len(given) :]])
+        gates = scores.softmax(-1).gather(1, chosen)
+        return scores, gates / gates.sum(-1, keepdim=True) if router.norm_topk_prob else gates, chosen
+
+    def look_up(_, inputs):
+        current.append(by_tokens[tuple(inputs[0][0].tolist())])
+
+    with ExitStack() as stack:
+        stack.enter_context(model.register_forward_pre_hook(look_up))
+        for number, router in _routers(model).items():
+            stack.enter_context(router.register_forward_hook(partial(force, number)))
+        yield
 
 
 def logits(model, tokens):

@@ -14,6 +14,7 @@ from trainer_jax.credit import scored_samples
 from trainer_jax.decoder import REMAT, Decoder
 from trainer_jax.memory import GIB, Budget, state_bytes
 from trainer_jax.mesh import MeshShape, choose_mesh
+from trainer_jax.packing import Microbatch
 from trainer_jax.precision import Precision
 from trainer_jax.settings import LoraSettings, TrainerSettings
 from trainer_jax.sharding import device_memory, make_mesh, sharding
@@ -145,9 +146,8 @@ def test_no_device_keeps_the_gathered_weights_of_every_layer(model, remat):
     params = {row.name: jax.ShapeDtypeStruct(row.shape, "float32", sharding=sharding(mesh, *row.axes)) for row in table}
 
     def total(params):
-        return Decoder(params, {}, deep, Precision("bfloat16", "float32"), mesh, lambda _: remat)(
-            *np.ones((3, 8, 8), int)
-        ).sum()
+        batch = Microbatch(*np.ones((4, 8, 8), int), {"mask": np.ones((8, 8))})
+        return Decoder(params, {}, deep, Precision("bfloat16", "float32"), mesh, lambda _: remat)(batch)[0].sum()
 
     program = jax.jit(jax.grad(total), out_shardings={n: p.sharding for n, p in params.items()}).lower(params).compile()
     assert program.memory_analysis().temp_size_in_bytes < sum(4 * like.size for like in params.values()) / 4
