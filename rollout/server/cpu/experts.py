@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
@@ -45,6 +46,11 @@ def mix(
     out.copy_(_mix(x, gates, chosen, lambda expert: (gate_up[expert], down[expert])))
 
 
+def pack(weight: Tensor, packed: Tensor, isa: str) -> None:
+    """`mix` reads weights as they were loaded."""
+    packed.copy_(weight)
+
+
 def fp8_mix(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gates: Tensor, chosen: Tensor, *rest: Any) -> None:
     _, gate_up_scales, down_scales, _, _, _, block, *_, activation = rest
     if activation.name != "SILU_AND_MUL":
@@ -64,13 +70,6 @@ def enable_fp8() -> None:
 
     CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_, **__: (True, None))
     CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
-
-
-KERNELS: dict[str, Callable[..., Any]] = {
-    "cpu_fused_moe": mix,
-    "fused_experts_cpu": fp8_mix,
-    "fp8_scaled_mm_cpu": fp8_linear,
-    # The kernels above read weights as they were loaded.
-    "prepack_moe_weight": lambda weight, packed, isa: packed.copy_(weight),
-    "convert_weight_packed": lambda weight: weight.data,
-}
+    # Not among the other kernels: if vLLM found these as it is imported, it would take them for real operators.
+    torch.ops._C.fp8_scaled_mm_cpu, torch.ops._C.fused_experts_cpu = fp8_linear, fp8_mix
+    torch.ops._C.convert_weight_packed = lambda weight: weight.data

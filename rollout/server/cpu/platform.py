@@ -30,7 +30,8 @@ KERNELS = {
     "post_update_cpu": batch.record_step,
     "gumbel_sample_cpu": sampling.sample,
     "apply_logit_bias_cpu": sampling.constrain,
-    **experts.KERNELS,
+    "prepack_moe_weight": experts.pack,
+    "cpu_fused_moe": experts.mix,
 }
 
 
