@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bridge.architecture import Experts, read_architecture
+from bridge.architecture import Experts, fp8_block, read_architecture
 from bridge.errors import UserError
 from bridge.names import Shape
 
@@ -75,6 +75,8 @@ def fuse(
     """The same model, as transformers 5 holds it in memory."""
     if not (experts := experts_of(config)):
         raise UserError("The model has no experts to fuse.")
+    if fp8_block(config):
+        raise UserError("Experts in FP8 cannot be fused: transformers would load them without their scales.")
     fused: Layout = {}
     for name, (dtype, shape) in layout.items():
         if match := _OF_EXPERT.fullmatch(name):

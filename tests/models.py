@@ -5,7 +5,7 @@ import string
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (safetensors reads bfloat16 through it)
 import numpy as np
 import torch
 import transformers
@@ -52,13 +52,16 @@ VARIANTS = {
         "glm4_moe",
         EXPERTS
         | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
-        | {"attention_bias": True, "use_qk_norm": True, "rope_parameters": YARN | ORIGINAL},
+        | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "rope_parameters": YARN | ORIGINAL},
     ),
 }
+# Its matrices are whole blocks of FP8, but for those of the dense layer's MLP.
+BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}
+FOR_FP8 = {"glm4-moe-blocks": ("glm4_moe", VARIANTS["glm4-moe"][1] | BLOCKS)}
 
 
 def random_model(variant, seed=0):
-    family, fields = VARIANTS[variant]
+    family, fields = (VARIANTS | FOR_FP8)[variant]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | fields)))
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -94,9 +97,7 @@ def weights_of(folder, seed=None):
     if seed is None:
         return weights
     random = np.random.default_rng(seed)
-    return {
-        name: (a + 0.05 * random.normal(size=a.shape)).astype(ml_dtypes.bfloat16) for name, a in sorted(weights.items())
-    }
+    return {name: (a + 0.05 * random.normal(size=a.shape)).astype(a.dtype) for name, a in sorted(weights.items())}
 
 
 def edit_config(folder, drop=(), **fields):

@@ -32,6 +32,7 @@ SERVERS = {
     "qwen3": ("qwen3", free_address, ["--served-model-name", "policy", "--tool-call-parser", "hermes"]),
     "folder": ("qwen2-yarn", lambda: "sync", []),
     "adapting": ("llama", free_address, ["--max-lora-rank", "4"]),
+    "fp8": ("glm4-moe-blocks", free_address, ["--quantization", "fp8"]),
     "draining": ("qwen2", free_address, ["--drain", "--tensor-parallel-size", "2"]),
 }
 

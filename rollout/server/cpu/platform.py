@@ -1,6 +1,7 @@
 """vLLM's CPU platform, with plain torch in place of the kernels that only the CPU build compiles."""
 
 import os
+from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -35,6 +36,20 @@ KERNELS = {
 }
 
 
+@cache
+def _lift_refusals() -> None:
+    """`RoutingRunner` reports routed experts, and the FP8 kernels here take float32."""
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    refusals = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
+        each for each in refusals(config) if not each.startswith("routed-expert")
+    ]
+    dtypes = [*Fp8Config.get_supported_act_dtypes(), torch.float32]
+    Fp8Config.get_supported_act_dtypes = classmethod(lambda _: dtypes)
+
+
 class TorchCpuPlatform(CpuPlatform):
     # The default, inductor, calls a C++ compiler during the first request.
     simple_compile_backend = "eager"
@@ -56,6 +71,10 @@ class TorchCpuPlatform(CpuPlatform):
             setattr(torch.ops._C, name, kernel)
 
     @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        _lift_refusals()
+
+    @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         # Each worker calls this before it builds the model.
         from vllm.model_executor.layers import utils
@@ -63,6 +82,7 @@ class TorchCpuPlatform(CpuPlatform):
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
         keep_freed_memory()
+        _lift_refusals()
         experts.enable_fp8()
         utils.cpu_unquantized_gemm = linear
         CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(1)])
@@ -76,11 +96,6 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.model_config is not None and not vllm_config.model_config.enforce_eager:
             raise ValueError("Without an accelerator, vLLM needs enforce_eager=True (--enforce-eager).")
-        # `RoutingRunner` has what vLLM would refuse here.
-        refusals = type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features
-        type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
-            each for each in refusals(config) if not each.startswith("routed-expert")
-        ]
         # Binding reserves cores, which a small machine cannot spare.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         executor = vllm_config.parallel_config.distributed_executor_backend
