@@ -87,7 +87,8 @@ def _convert(args: argparse.Namespace, flags: dict[str, Any]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the accelerator.
     from bridge.convert.folders import convert
 
-    options = {name: getattr(args, name) for name in ("step", "dtype", "merge", "quantization", "fuse_experts")}
+    names = ("step", "dtype", "merge", "quantization", "fuse_experts", "model", "lora_alpha")
+    options = {name: getattr(args, name) for name in names}
     convert(args.SRC, args.DST, shard_size=args.max_shard_size, **options)
     log.info("Wrote %s.", args.DST)
 
@@ -172,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(serve, ServeSettings)
 
     convert = command("convert-checkpoint", _convert, "Convert a checkpoint to a HuggingFace folder, or the reverse.")
-    convert.add_argument("SRC", help="A checkpoint, a run folder, or a HuggingFace folder or hub name.")
+    convert.add_argument("SRC", help="A checkpoint or run folder, Tandem's or Tunix's, or a HuggingFace model.")
     convert.add_argument("DST", type=Path, help="The folder to create.")
     convert.add_argument("--step", type=int, help="Which checkpoint of a run folder. By default the newest.")
     convert.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="By default the source model's.")
@@ -181,7 +182,11 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--merge", nargs="?", const="", metavar="BASE", help=merging)
     convert.add_argument("--quantization", choices=["fp8"], help="Write the layers' matrices in block-scaled FP8.")
     convert.add_argument("--fuse-experts", action="store_true", help="Write each layer's experts as two tensors.")
-    convert.set_defaults(settings=["merge", "step", "dtype", "max_shard_size", "quantization", "fuse_experts"])
+    convert.add_argument("--model", metavar="NAME", help="For Tunix: the folder or hub name of the model it trained.")
+    convert.add_argument("--lora-alpha", type=float, metavar="ALPHA", help="For Tunix, which does not save it.")
+    convert.set_defaults(
+        settings=["merge", "step", "dtype", "max_shard_size", "quantization", "fuse_experts", "model", "lora_alpha"]
+    )
 
     source = "HOST:PORT of a trainer or relay, a sync folder, or its URL."
     pull = command("pull", _pull, "Write the newest version as a HuggingFace folder.")

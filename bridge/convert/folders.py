@@ -1,22 +1,26 @@
 """Converts between a checkpoint and a HuggingFace folder."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from bridge.adapter import Adapter
 from bridge.architecture import read_architecture
-from bridge.convert import checkpoint, lazy
+from bridge.convert import checkpoint, lazy, tunix
 from bridge.errors import UserError, some_of
 from bridge.export import MAX_SHARD_SIZE, appearing_whole, keep_other_files, write_model
 from bridge.fp8 import config_for, in_fp8
 from bridge.huggingface import CONFIG, ModelFolder, read_companions
 from bridge.layouts import fuse
 from bridge.manifest import Layout, content_digest
-from bridge.names import EMBEDDING, HEAD, adapter_table, check_tensors, parameter_table, published_dtype
+from bridge.names import EMBEDDING, HEAD, adapter_table, check_tensors, parameter_table, published_dtype, tensor_shapes
 
 log = logging.getLogger(__name__)
+
+Tensors = tuple[Layout, Callable[[str], np.ndarray]]
 
 
 def convert(
@@ -29,13 +33,28 @@ def convert(
     merge: str | None = None,
     quantization: str | None = None,
     fuse_experts: bool = False,
+    model: str | None = None,
+    lora_alpha: float | None = None,
 ) -> None:
     """A checkpoint or a run folder becomes a HuggingFace folder; a HuggingFace model becomes a checkpoint.
 
     With `merge`, an adapter goes into that base, or if it is empty, into the one that it was trained on.
+    `model` and `lora_alpha` give what a checkpoint of Tunix lacks.
     """
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} exists already. Name a new folder, or remove that one.")
+    if parameters := tunix.find_parameters(source, step):
+        if not model:
+            raise UserError(
+                f"{source} is a Tunix checkpoint, which holds no config or tokenizer. "
+                "Give --model the HuggingFace folder or hub name of the model that it was trained from."
+            )
+        named = ModelFolder(model, with_weights=False)
+        tensors, adapter = _from_tunix(parameters, model, named.config, dtype, merge, lora_alpha)
+        files = read_companions(named.path)
+        return _write(target, tensors, named.config, files, adapter, shard_size, quantization, fuse_experts)
+    if model is not None or lora_alpha is not None:
+        raise UserError(f"--model and --lora-alpha are for a Tunix checkpoint, and {source} holds none.")
     found = find_checkpoint(source, step)
     adapter = found.info.adapter if found else None
     if merge is not None and not adapter:
@@ -86,9 +105,7 @@ def import_model(folder: ModelFolder, target: Path, dtype: str | None = None) ->
         checkpoint.save(path, info, files, {"params": params}, type_handler_registry=lazy.WRITING)
 
 
-def model_tensors(
-    source: checkpoint.Checkpoint, dtype: str | None = None
-) -> tuple[Layout, Callable[[str], np.ndarray]]:
+def model_tensors(source: checkpoint.Checkpoint, dtype: str | None = None) -> Tensors:
     """Under HuggingFace's names: each tensor's dtype and shape, and a function that reads one."""
     model, adapter = read_architecture(source.config), source.info.adapter
     table = adapter_table(model, adapter.rank, adapter.config["target_modules"]) if adapter else parameter_table(model)
@@ -111,26 +128,53 @@ def model_tensors(
     return layout, read
 
 
-def _merged(
-    source: checkpoint.Checkpoint, base: ModelFolder, dtype: str | None
-) -> tuple[Layout, Callable[[str], np.ndarray]]:
-    adapter, (parts, read_part) = source.info.adapter, model_tensors(source)
-    assert adapter
-    if content_digest(base.shapes, base.read) != adapter.base_digest:
-        raise UserError(f"{base.path} is not the base that {source.path} was trained on.")
+def _base_tensors(base: ModelFolder, dtype: str | None) -> Tensors:
+    """They are read as they are stored, and take the layout's dtype once merged."""
     kinds = {name: published_dtype(name, dtype or kind) for name, kind in base.source_dtypes().items()}
-    layout = {name: (np.dtype(kind), base.stored[name].shape) for name, kind in kinds.items()}
+    return {name: (np.dtype(kind), base.stored[name].shape) for name, kind in kinds.items()}, base.weight
+
+
+def _merged(base: Tensors, factors: Tensors, adapter: Adapter) -> Tensors:
+    (layout, read_weight), (parts, read_part) = base, factors
     if any(kind.itemsize < 4 for kind, _ in layout.values()):
         log.warning("Merging in 16 bits rounds small changes away. `convert-checkpoint --dtype float32` keeps them.")
 
     def read(name: str) -> np.ndarray:
-        weight, part = base.weight(name), f"base_model.model.{name.removesuffix('.weight')}.lora_%s.weight"
+        weight, part = read_weight(name), f"base_model.model.{name.removesuffix('.weight')}.lora_%s.weight"
         if part % "A" in parts:
             scale = adapter.config["lora_alpha"] / adapter.rank
             weight = weight.astype(np.float32) + scale * read_part(part % "B") @ read_part(part % "A")
         return weight.astype(layout[name][0])
 
     return layout, read
+
+
+def _from_tunix(
+    path: Any, model: str, config: Mapping[str, Any], dtype: str | None, merge: str | None, alpha: float | None
+) -> tuple[Tensors, Adapter | None]:
+    architecture = read_architecture(config)
+    saved = tunix.Parameters(path, architecture)
+    tunix.warn_of_rope(config["model_type"], architecture.rope)
+    if not saved.factors:
+        if merge is not None or alpha is not None:
+            raise UserError(f"--merge and --lora-alpha are for the checkpoint of a LoRA run, and {path} is not one.")
+        return saved.tensors(saved.weights, dtype), None
+    adapter = saved.adapter(str(Path(model).resolve()) if Path(model).exists() else model, alpha)
+    if merge is None:
+        if saved.adapts_router:
+            raise UserError(f"{path} adapts the routers, which PEFT cannot load as modules. Give --merge.")
+        if saved.weights:
+            log.warning("%s also holds the base's weights, which the adapter leaves out. --merge keeps them.", path)
+        return saved.tensors(saved.factors, dtype or "float32"), adapter
+    if saved.weights and not merge:
+        base = saved.tensors(saved.weights, dtype)[0], saved.tensors(saved.weights, None)[1]
+    else:
+        folder = ModelFolder(merge or model)
+        check_tensors(
+            str(folder.path), tensor_shapes(folder.checked_table()), tensor_shapes(parameter_table(architecture))
+        )
+        base = _base_tensors(folder, dtype)
+    return _merged(base, saved.tensors(saved.factors, "float32"), adapter), None
 
 
 def export_model(
@@ -143,12 +187,30 @@ def export_model(
     fuse_experts: bool = False,
 ) -> None:
     """An adapter is written as PEFT does, or given its `base`, merged into that."""
-    layout, read = _merged(source, base, dtype) if base else model_tensors(source, dtype)
-    adapter, config = None if base else source.info.adapter, config_for(source.config, quantization)
+    tensors, adapter = model_tensors(source, None if base else dtype), source.info.adapter
+    if base:
+        assert adapter
+        if content_digest(base.shapes, base.read) != adapter.base_digest:
+            raise UserError(f"{base.path} is not the base that {source.path} was trained on.")
+        tensors, adapter = _merged(_base_tensors(base, dtype), tensors, adapter), None
+    _write(target, tensors, source.config, source.files, adapter, shard_size, quantization, fuse_experts)
+
+
+def _write(
+    target: Path,
+    tensors: Tensors,
+    config: Mapping[str, Any],
+    files: Mapping[str, bytes],
+    adapter: Adapter | None,
+    shard_size: str,
+    quantization: str | None,
+    fuse_experts: bool,
+) -> None:
     if adapter and (quantization or fuse_experts):
         raise UserError("--quantization and --fuse-experts are for a whole model. Give --merge too.")
-    layout, read = in_fp8(layout, read, config) if quantization else (layout, read)
-    layout, read = fuse(layout, read, config) if fuse_experts else (layout, read)
+    config = config_for(config, quantization)
+    tensors = in_fp8(*tensors, config) if quantization else tensors
+    tensors = fuse(*tensors, config) if fuse_experts else tensors
     with appearing_whole(target) as path:
-        write_model(path, layout, read, config, source.files, shard_size, adapter=adapter)
+        write_model(path, *tensors, config, files, shard_size, adapter=adapter)
         keep_other_files(target, path)

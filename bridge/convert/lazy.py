@@ -67,8 +67,17 @@ class _ArrayOpener(_Opening, ocp.type_handlers.ArrayHandler):
     """For what a trainer saved."""
 
 
+class _ScalarOpener(_Opening, ocp.type_handlers.ScalarHandler):
+    """So that another program's tree is refused for its names."""
+
+
 # Orbax warns about a registry that cannot handle JAX's arrays.
 WRITING = ocp.type_handlers.create_type_handler_registry(
     (Unread, _Writer()), (jax.Array, ocp.type_handlers.ArrayHandler())
 )
-OPENING = ocp.type_handlers.create_type_handler_registry((np.ndarray, _NumpyOpener()), (jax.Array, _ArrayOpener()))
+OPENING = ocp.type_handlers.create_type_handler_registry(
+    (np.ndarray, _NumpyOpener()),
+    (jax.Array, _ArrayOpener()),
+    (int, _ScalarOpener()),
+    (str, ocp.type_handlers.StringHandler()),
+)

@@ -1,0 +1,139 @@
+"""Finds and reads the Orbax checkpoints that Tunix's trainers save. They hold arrays, and no config or tokenizer."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+from bridge.adapter import Adapter, peft_config
+from bridge.architecture import Architecture, Rope
+from bridge.convert import lazy
+from bridge.convert.checkpoint import as_path, is_checkpoint
+from bridge.convert.tunix_names import LORA_A, LORA_B, Array, adapter_arrays, model_arrays, module_of, takes_adapter
+from bridge.errors import UserError, some_of
+from bridge.huggingface import CONFIG
+from bridge.manifest import Layout
+from bridge.names import check_tensors
+
+log = logging.getLogger(__name__)
+
+PARAMETERS, POLICY = "model_params", "actor"
+FIXED_ROPE_THETA = {"llama": 1e6, "qwen3": 1e6, "qwen3_moe": 1e6}  # Tunix 0.1.7 ignores these families' own.
+_STEP = re.compile(r"(?:.+_)?(\d+)")  # Orbax's options can add a prefix and zeros.
+
+
+def _is_tree(path: Any) -> bool:
+    return (path / "_METADATA").exists()
+
+
+def _saved_steps(root: Any) -> dict[int, Any]:
+    """In a folder, Orbax writes under a temporary name. In a bucket it adds a file at the end."""
+    named = ((_STEP.fullmatch(path.name), path) for path in (root.iterdir() if root.is_dir() else ()))
+    return {
+        int(match[1]): path / PARAMETERS
+        for match, path in named
+        if match and _is_tree(path / PARAMETERS) and ("://" not in str(path) or (path / "commit_success.txt").exists())
+    }
+
+
+def find_parameters(name: str, step: int | None) -> Any | None:
+    """The folder of the model's parameters, given that, a step's folder, or the root of an SFT or RL run."""
+    source = as_path(name)
+    if not source.is_dir() or (source / CONFIG).exists() or is_checkpoint(source.parent):
+        return None
+    for found in filter(_is_tree, (source / PARAMETERS, source)):
+        own = _STEP.fullmatch(found.parent.name)
+        if step is not None and not (own and int(own[1]) == step):
+            raise UserError(f"{source} is one checkpoint, and not that of step {step}. --step picks one from a root.")
+        return found
+    steps = _saved_steps(source / POLICY) or _saved_steps(source)
+    if steps and step is not None and step not in steps:
+        newest = map(str, sorted(steps, reverse=True))
+        raise UserError(f"{source} has no checkpoint of step {step}. It has {some_of(newest, 10)}.")
+    return steps[max(steps) if step is None else step] if steps else None
+
+
+def warn_of_rope(model_type: str, rope: Rope) -> None:
+    """Only a warning, since a checkpoint does not tell which version of Tunix wrote it."""
+    theta = FIXED_ROPE_THETA.get(model_type, rope.rope_theta)
+    if (rope.rope_type, rope.rope_theta) != ("default", theta):
+        log.warning(
+            f"Tunix 0.1.7 runs this model with rope_theta {theta:.0f} and no RoPE scaling, but its config has "
+            f"{rope.rope_theta:.0f} and {rope.rope_type} RoPE. The export keeps the config's, so its logits will "
+            "differ from that Tunix's. To match them, edit the config."
+        )
+
+
+def _flatten(tree: Any, path: tuple[str, ...] = ()) -> dict[str, Any]:
+    if isinstance(tree, Mapping | list | tuple):
+        branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        return {name: leaf for key, branch in branches for name, leaf in _flatten(branch, (*path, str(key))).items()}
+    return {".".join(path).removesuffix(".value"): tree}  # NNX keeps each array in a box.
+
+
+class Parameters:
+    """A model's weights, a LoRA adapter's, or both, having made sure that they are those of `model`."""
+
+    def __init__(self, path: Any, model: Architecture) -> None:
+        self.path = path
+        try:
+            self._stores = _flatten(ocp.PyTreeCheckpointHandler(type_handler_registry=lazy.OPENING).restore(path))
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"Cannot read {path}: {str(error).split(' [')[0]}") from error
+        shapes = {name: tuple(getattr(store, "shape", ())) for name, store in self._stores.items()}
+        arrays = model_arrays(model)
+        self._matrices = {name: array for name, array in arrays.items() if takes_adapter(array)}
+        self._adapted = {n: a for n, a in self._matrices.items() if n + LORA_A in shapes or n + LORA_B in shapes}
+        ranks = {rank for name in self._adapted for rank in shapes.get(name + LORA_A, ())[-1:]}
+        if len(ranks) > 1:
+            raise UserError(f"{path} has adapters of the ranks {sorted(ranks)}. Tandem converts those of one rank.")
+        self.rank = max(ranks, default=0)
+        self.factors = adapter_arrays(self._adapted, self.rank)
+        self.weights = {} if self.factors and arrays.keys().isdisjoint(shapes) else arrays
+        check_tensors(str(path), shapes, {name: array.shape for name, array in (self.weights | self.factors).items()})
+
+    def adapter(self, base: str, alpha: float | None) -> Adapter:
+        if alpha is None:
+            raise UserError(
+                f"{self.path} holds a LoRA adapter of rank {self.rank}, and Tunix does not save its alpha. "
+                "Give --lora-alpha the `alpha` that it was trained with."
+            )
+        if not (math.isfinite(alpha) and alpha > 0):
+            raise UserError(f"--lora-alpha must be a positive number, not {alpha}.")
+        # PEFT takes a module's last name to mean that module of every layer.
+        adapted = [module_of(matrix) for matrix in self._adapted.values()]
+        plain = {module_of(m).rpartition(".")[2] for name, m in self._matrices.items() if name not in self._adapted}
+        targets = (module if (last := module.rpartition(".")[2]) in plain else last for module in adapted)
+        return Adapter(peft_config(base, self.rank, alpha, list(dict.fromkeys(targets))), base_digest="")
+
+    @property
+    def adapts_router(self) -> bool:
+        return any(".router." in name for name in self._adapted)
+
+    def tensors(self, arrays: Mapping[str, Array], dtype: str | None) -> tuple[Layout, Callable[[str], np.ndarray]]:
+        """Of `weights` or `factors`, under HuggingFace's names: each one's dtype and shape, and how to read one."""
+        homes = {tensor: name for name, array in arrays.items() for tensor in array.tensors}
+        layout = {
+            tensor: (np.dtype(dtype or self._stores[name].dtype.numpy_dtype), arrays[name].tensor_shape(tensor))
+            for tensor, name in homes.items()
+        }
+        # A layer's experts share compressed chunks, so reading one costs as much as all. Fusing alternates between two.
+        read_experts = lru_cache(2)(self._read)
+
+        def read(tensor: str) -> np.ndarray:
+            array = arrays[homes[tensor]]
+            values = (read_experts if len(array.tensors) > 1 else self._read)(homes[tensor])
+            return np.asarray(array.tensor(tensor, values), layout[tensor][0], order="C")
+
+        return layout, read
+
+    def _read(self, name: str) -> np.ndarray:
+        try:
+            return self._stores[name].read().result()
+        except ValueError as error:
+            raise UserError(f"Cannot read {name} from {self.path}: {str(error).split(' [')[0]}") from error

@@ -1,0 +1,95 @@
+"""The table between Tunix's arrays and HuggingFace's tensors. Tunix names and lays out every family alike."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.architecture import Architecture
+from bridge.errors import UserError, some_of
+from bridge.names import Index, Shape, parameter_table
+
+# For each of the trainer's parameters, Tunix's name and order of axes. `heads/` is two: the head, and within it.
+TABLE = {
+    "embedding.weight": ("embedder.input_embedding", "vocab embed"),
+    "layers.attention_norm.weight": ("layers.{}.input_layernorm.w", "embed"),
+    "layers.query.weight": ("layers.{}.attn.q_proj.w", "embed heads/"),
+    "layers.query.bias": ("layers.{}.attn.q_bias", "heads"),
+    "layers.query_norm.weight": ("layers.{}.attn.q_norm.w", "head_dim"),
+    "layers.key.weight": ("layers.{}.attn.k_proj.w", "embed kv_heads/"),
+    "layers.key.bias": ("layers.{}.attn.k_bias", "kv_heads"),
+    "layers.key_norm.weight": ("layers.{}.attn.k_norm.w", "head_dim"),
+    "layers.value.weight": ("layers.{}.attn.v_proj.w", "embed kv_heads/"),
+    "layers.value.bias": ("layers.{}.attn.v_bias", "kv_heads"),
+    "layers.output.weight": ("layers.{}.attn.o_proj.w", "heads/ embed"),
+    "layers.mlp_norm.weight": ("layers.{}.post_attention_layernorm.w", "embed"),
+    "layers.gate.weight": ("layers.{}.mlp.gate_proj.kernel", "embed mlp"),
+    "layers.up.weight": ("layers.{}.mlp.up_proj.kernel", "embed mlp"),
+    "layers.down.weight": ("layers.{}.mlp.down_proj.kernel", "mlp embed"),
+    "layers.router.weight": ("layers.{}.mlp.router.kernel", "embed routes"),
+    "layers.experts.gate.weight": ("layers.{}.mlp.gate_proj", "experts expert_embed expert_mlp"),
+    "layers.experts.up.weight": ("layers.{}.mlp.up_proj", "experts expert_embed expert_mlp"),
+    "layers.experts.down.weight": ("layers.{}.mlp.down_proj", "experts expert_mlp expert_embed"),
+    "final_norm.weight": ("final_norm.w", "embed"),
+    "head.weight": ("lm_head.w", "embed vocab"),
+}
+LORA_A, LORA_B = "_lora_a", "_lora_b"  # What qwix appends to a matrix's name.
+
+
+class Array(NamedTuple):
+    """One of Tunix's. It holds one tensor, or one for each expert."""
+
+    axes: tuple[Shape, ...]  # In Tunix's order, each with the sizes that it is split into.
+    order: tuple[int, ...]  # Which of those each of HuggingFace's axes is.
+    tensors: dict[str, Index]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(size for axis in self.axes for size in axis)
+
+    @property
+    def joined(self) -> Shape:
+        return tuple(int(np.prod(axis)) for axis in self.axes)
+
+    def tensor_shape(self, name: str) -> Shape:
+        return tuple(self.joined[axis] for axis in self.order)[len(self.tensors[name]) :]
+
+    def tensor(self, name: str, values: np.ndarray) -> np.ndarray:
+        return values.reshape(self.joined).transpose(self.order)[self.tensors[name]]
+
+
+def model_arrays(model: Architecture) -> dict[str, Array]:
+    table = parameter_table(model)
+    if unknown := [next(iter(row.tensors)) for row in table if row.name not in TABLE]:
+        raise UserError(f"The config of --model has tensors that no model of Tunix has: {some_of(unknown)}.")
+    arrays: dict[str, Array] = {}
+    for row in table:
+        pattern, spelt = TABLE[row.name]
+        sizes, names = dict(zip(row.axes, row.shape, strict=True)), spelt.replace("/", "").split()
+        axes = tuple(
+            (sizes[name] // model.head_dim, model.head_dim) if word.endswith("/") else (sizes[name],)
+            for name, word in zip(names, spelt.split(), strict=True)
+        )
+        order = tuple(names.index(axis) for axis in row.axes if axis != "layer")
+        for tensor, index in row.tensors.items():
+            name = pattern.format(row.layers[index[0]]) if index else pattern
+            arrays.setdefault(name, Array(axes, order, {})).tensors[tensor] = index[1:]
+    return arrays
+
+
+def adapter_arrays(matrices: dict[str, Array], rank: int) -> dict[str, Array]:
+    """The two factors of each, with the names that PEFT gives their tensors."""
+    arrays = {}
+    for name, matrix in matrices.items():
+        (inputs, outputs), module = matrix.axes, module_of(matrix)
+        for suffix, part, axes in ((LORA_A, "A", (inputs, (rank,))), (LORA_B, "B", ((rank,), outputs))):
+            arrays[name + suffix] = Array(axes, matrix.order, {f"base_model.model.{module}.lora_{part}.weight": ()})
+    return arrays
+
+
+def takes_adapter(array: Array) -> bool:
+    """Tunix lays out as inputs by outputs every matrix that it multiplies by, which leaves out the embedding."""
+    return array.order == (1, 0)
+
+
+def module_of(matrix: Array) -> str:
+    return next(iter(matrix.tensors)).removesuffix(".weight")
