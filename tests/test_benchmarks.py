@@ -31,7 +31,8 @@ def test_the_bare_step_has_the_real_defaults():
     assert AlgorithmSettings(name="grpo").filled().model_dump().items() >= bare.GRPO.items()
     for config in PUBLISHED.values():
         real, ours = read_architecture(config), bare.architecture(config)
-        assert ours._asdict().items() >= real.model_dump(exclude={"rope"}).items()
+        fields = ours._asdict() | {"experts": ours.experts and ours.experts._asdict()}
+        assert fields.items() >= real.model_dump(exclude={"rope"}).items()
         assert real.rope.model_dump().items() >= ours.rope._asdict().items()
 
 
@@ -84,8 +85,14 @@ def test_operations_are_those_that_torch_counts_but_for_the_hidden_half_of_atten
 
 
 @pytest.mark.parametrize(
-    ("case", "platform", "call"), [("8b-v5e-16", "tpu", "tpu_custom_call"), ("8b-h100-8", "cuda", "triton")]
+    ("case", "platform", "mesh", "calls"),
+    [
+        ("8b-v5e-16", "tpu", (1, 2, 2, 2), ["tpu_custom_call"]),
+        ("30b-a3b-v5p-32", "tpu", (1, 1, 2, 2, 2), ["tpu_custom_call", "ragged_dot"]),
+        ("8b-h100-8", "cuda", (1, 2, 2, 2), ["triton"]),
+    ],
 )
-def test_the_whole_step_lowers_for_each_accelerator(case, platform, call):
-    traced, *_ = compile_step.trace(case, arrange(MeshShape(1, 2, 2, 2), jax.devices()))
-    assert call in traced.lower(lowering_platforms=(platform,)).as_text()
+def test_the_whole_step_lowers_for_each_accelerator(case, platform, mesh, calls):
+    traced, *_ = compile_step.trace(case, arrange(MeshShape(*mesh), jax.devices()))
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert all(call in program for call in calls)

@@ -83,7 +83,7 @@ class Decoder(nnx.Module):
         if name.endswith(".lora_b"):
             weight *= self.lora_scale
         axes = known_parameters(self.model)[name].axes[-weight.ndim :]
-        return laid_out(weight, self.mesh, *(None if axis.endswith("embed") else axis for axis in axes))
+        return laid_out(weight, self.mesh, *(None if axis == "embed" else axis for axis in axes))
 
     def _runs(self, given: Array | None) -> Iterator[tuple[Params, Array | None]]:
         """For each run of dense or of sparse layers: its part of the stacked weights, and of the experts given."""

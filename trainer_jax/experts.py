@@ -16,6 +16,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from trainer_jax.memory import round_size
+from trainer_jax.mesh import MESH_AXES
 from trainer_jax.sharding import sharding
 
 if TYPE_CHECKING:
@@ -61,8 +62,15 @@ def grouped_for(platform: str) -> Grouped:
     return ragged if platform == "tpu" else tiled
 
 
+def _gathered(weight: Array, axis: int) -> Array:
+    """Along a new axis first. Asked for an inner one, XLA would keep a transposed copy of every layer's weights."""
+    parts = jnp.moveaxis(jax.lax.all_gather(weight, MESH_AXES["expert_embed"]), 0, axis)
+    return jax.lax.collapse(parts, axis, axis + 2)
+
+
 def _on_device(grouped: Grouped, x: Array, chosen: Array, gates: Array, weights: Weights) -> Array:
     shape, per_token, own = x.shape, chosen.shape[-1], len(weights[0])
+    weights = _gathered(weights[0], 2), _gathered(weights[1], 2), _gathered(weights[2], 1)
     x, chosen, gates = (
         jax.lax.all_gather(each.reshape(-1, each.shape[-1]), "expert", tiled=True) for each in (x, chosen, gates)
     )
@@ -97,10 +105,8 @@ def mix(
     grouped: Grouped,
 ) -> Float[Array, "rows tokens embed"]:
     """The sum of each token's experts, by their gates. A negative expert is none."""
-    tokens, wide, narrow = (
-        sharding(mesh, *axes).spec
-        for axes in (("batch", "tokens"), ("experts", "expert_mlp"), ("experts", None, "expert_mlp"))
-    )
+    tokens = sharding(mesh, "batch", "tokens").spec
+    wide, narrow = (sharding(mesh, "experts", *("expert_mlp", "expert_embed")[::order]).spec for order in (1, -1))
     specs = tokens, tokens, tokens, (wide, wide, narrow)
     on_devices = jax.shard_map(
         partial(_on_device, grouped), mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False

@@ -1,8 +1,9 @@
 import pytest
 import transformers
 
-from bridge.architecture import FAMILIES, read_architecture
+from bridge.architecture import read_architecture
 from bridge.errors import UserError
+from bridge.families import FAMILIES
 
 MINIMAL = {
     "model_type": "llama",
@@ -20,8 +21,9 @@ def test_a_field_left_out_has_the_default_of_transformers(family):
     ours, theirs = read_architecture(config), transformers.AutoConfig.for_model(**config)
     for field in ("num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"):
         assert getattr(ours, field) == getattr(theirs, field)
-    assert ours.head_dim == getattr(theirs, "head_dim", 16)
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 16)
     assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours == read_architecture(theirs.to_dict())
 
 
 @pytest.mark.parametrize(
@@ -37,6 +39,11 @@ def test_a_field_left_out_has_the_default_of_transformers(family):
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "lacks factor"),
+        ({"model_type": "mixtral", "sliding_window": 4096}, "sliding_window"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "cannot choose 9 of 8 experts"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "1 of 3 groups"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, "experts"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 with a weight_block_size"),
         ({"hidden_size": None}, "hidden_size"),
     ],
 )

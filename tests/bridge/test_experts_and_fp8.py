@@ -37,7 +37,8 @@ def test_fused_experts_are_read_and_either_layout_is_written_as_transformers_doe
     fused = models.write_model(tmp_path / "fused", variant, save_original_format=False)
     assert bits(fused).keys() != bits(tiny(variant)).keys()
     assert bits(through(fused, tmp_path)) == bits(tiny(variant))
-    assert bits(exported := through(fused, tmp_path, fuse_experts=True)) == bits(fused)
+    exported = through(fused, tmp_path, fuse_experts=True)
+    assert bits(exported) == bits(fused)
     ours, theirs = (models.logits(models.reference(folder), TOKENS) for folder in (exported, tiny(variant)))
     np.testing.assert_array_equal(ours, theirs)
 
@@ -61,7 +62,8 @@ def test_layers_that_predict_further_tokens_are_left_out_and_the_config_says_so(
     further = {"model.layers.3.eh_proj.weight": np.ones((4, 4), np.float32)}
     save_file(models.weights_of(folder) | further, folder / "model.safetensors")
     models.edit_config(folder, drop=["num_mtp_layers"], num_nextn_predict_layers=1)
-    assert bits(exported := through(folder, tmp_path)) == bits(tiny("glm4-moe"))
+    exported = through(folder, tmp_path)
+    assert bits(exported) == bits(tiny("glm4-moe"))
     assert ModelFolder(exported).config["num_nextn_predict_layers"] == 0
 
 

@@ -71,5 +71,6 @@ def enable_fp8() -> None:
     CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_, **__: (True, None))
     CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
     # Not among the other kernels: if vLLM found these as it is imported, it would take them for real operators.
-    torch.ops._C.fp8_scaled_mm_cpu, torch.ops._C.fused_experts_cpu = fp8_linear, fp8_mix
-    torch.ops._C.convert_weight_packed = lambda weight: weight.data
+    kernels = {"fp8_scaled_mm_cpu": fp8_linear, "fused_experts_cpu": fp8_mix, "convert_weight_packed": Tensor.detach}
+    for name, kernel in kernels.items():
+        setattr(torch.ops._C, name, kernel)
