@@ -22,6 +22,7 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from bridge.adapter import Adapter, peft_config, write_adapter
 from bridge.architecture import read_architecture
@@ -90,14 +91,26 @@ class Engine:
             engine = cls(AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)))
         except (ValueError, RuntimeError, VLLMClientError) as error:
             raise UserError(f"vLLM could not start: {error}") from error
+        # A call to an engine that has died is never answered.
+        tasks = [asyncio.create_task(work) for work in (engine._set_up(model, settings), engine.watch())]
+        try:
+            (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
+        except EngineDeadError as error:
+            engine.close()
+            raise UserError(f"vLLM could not start: {error}") from error
+        finally:
+            for task in tasks:
+                task.cancel()
+        return engine
+
+    async def _set_up(self, model: Path, settings: EngineSettings) -> None:
         if settings.max_lora_rank:
             # One that changes nothing. Every request then names the adapter, and so follows each swap of it.
             first = adapter_table(read_architecture(ModelFolder(model).config), 1, ["q_proj"])
             zeros = {name: np.zeros(shape, np.float32) for name, shape in tensor_shapes(first).items()}
-            engine.stage_adapter(zeros, Adapter(peft_config("", 1, 1, ["q_proj"]), ""))
-            await engine.load_adapter(NO_VERSION, keep_cache=True)
-        await engine.rename(NO_VERSION)
-        return engine
+            self.stage_adapter(zeros, Adapter(peft_config("", 1, 1, ["q_proj"]), ""))
+            await self.load_adapter(NO_VERSION, keep_cache=True)
+        await self.rename(NO_VERSION)
 
     def run(self, prompt: Any, params: SamplingParams, name: str, **options: Any) -> AsyncGenerator[Any, None]:
         """Every request goes through here. The salt keeps it away from the cache blocks of earlier weights."""

@@ -96,6 +96,7 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.model_config is not None and not vllm_config.model_config.enforce_eager:
             raise ValueError("Without an accelerator, vLLM needs enforce_eager=True (--enforce-eager).")
+        _lift_refusals()  # The engine's process checks the config again.
         # Binding reserves cores, which a small machine cannot spare.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         executor = vllm_config.parallel_config.distributed_executor_backend
