@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +21,6 @@ BLOCK, SCALES, CONFIG_KEY = 128, "_scale_inv", "quantization_config"
 # vLLM fuses the matrices of each, so they are in FP8 together or not at all.
 MODULES = (("query", "key", "value", "output"), ("gate_up", "gate", "up", "down"), ("shared",), ("experts",))
 
-np.float8_e4m3fn = ml_dtypes.float8_e4m3fn  # type: ignore[attr-defined]  # safetensors looks for it there.
-
 
 def quantize(weight: Any, xp: Any = np) -> tuple[Any, Any]:
     """The values and the scales of matrices in the last two axes. NumPy and `jax.numpy` give the same bits.
@@ -37,11 +35,6 @@ def quantize(weight: Any, xp: Any = np) -> tuple[Any, Any]:
     scales = ((exponent - 9 + (fraction > LARGEST / 512) + 127).astype("int32") << 23).view("float32")
     inverse = ((254 << 23) - scales.view("int32")).view("float32")
     return (blocks * inverse).astype(FP8).reshape(weight.shape), scales[..., 0, :, 0]
-
-
-def dequantize(values: np.ndarray, scales: np.ndarray, block: Sequence[int]) -> np.ndarray:
-    spread = scales.astype(np.float32).repeat(block[0], 0).repeat(block[1], 1)
-    return values.astype(np.float32) * spread[: len(values), : values.shape[1]]
 
 
 def _matrices(model: Architecture) -> list[Parameter]:

@@ -1,6 +1,7 @@
 """Reads a model in HuggingFace's folder format, one tensor or slice at a time."""
 
 import json
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from bridge.architecture import fp8_block, read_architecture
 from bridge.errors import UserError
-from bridge.fp8 import FP8, SCALES, dequantize
+from bridge.fp8 import FP8, SCALES
 from bridge.layouts import Part, parts_of
 from bridge.names import EMBEDDING, HEAD, Parameter, Shape, check_tensors, is_derived, parameter_table, tensor_shapes
 
@@ -41,7 +42,26 @@ class Stored(NamedTuple):
     file: Path
     dtype: str  # As safetensors names it.
     shape: Shape
-    part: Part
+    start: int  # In bytes.
+    source: str  # The name in the file, where it may be one of a layer's fused experts.
+
+
+def _read_header(file: Path) -> dict[str, Stored]:
+    """safetensors checks the file, but tells no offsets, and would parse a header of megabytes again for each read."""
+    try:
+        with safe_open(file, "numpy", backend="pread") as checked, file.open("rb") as opened:
+            header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+            entries, data = {name: header[name] for name in checked.offset_keys()}, opened.tell()
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot read {file}: {error}") from None
+    return {n: Stored(file, e["dtype"], tuple(e["shape"]), data + e["data_offsets"][0], n) for n, e in entries.items()}
+
+
+def _within(whole: Stored, part: Part) -> Stored:
+    if part.expert is None or whole.dtype not in FLOAT_DTYPES:
+        return whole
+    before = (part.expert * whole.shape[1] + part.start) * whole.shape[2] * FLOAT_DTYPES[whole.dtype].itemsize
+    return whole._replace(shape=part.shape_in(whole.shape), start=whole.start + before)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -103,18 +123,9 @@ class ModelFolder:
             if not (self.path / INDEX).exists():
                 raise UserError(f"{self.path} has neither {files[0]} nor {INDEX}. Tandem reads only safetensors.")
             files = sorted(set(read_json(self.path / INDEX).get("weight_map", {}).values()))
-        stored = {}
-        for file in (self.path / name for name in files):
-            try:
-                with safe_open(file, "numpy", backend="pread") as opened:
-                    for name in opened.offset_keys():
-                        view = opened.get_slice(name)
-                        stored[name] = Stored(file, view.get_dtype(), tuple(view.get_shape()), Part(name))
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"Cannot read {file}: {error}") from None
-        parts = parts_of({name: tensor.shape for name, tensor in stored.items()}, self.config)
-        whole = {name: stored[part.source] for name, part in parts.items()}
-        return {name: whole[name]._replace(shape=p.shape_in(whole[name].shape), part=p) for name, p in parts.items()}
+        whole = {name: tensor for file in files for name, tensor in _read_header(self.path / file).items()}
+        parts = parts_of({name: tensor.shape for name, tensor in whole.items()}, self.config)
+        return {name: _within(whole[part.source], part) for name, part in parts.items()}
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -127,20 +138,23 @@ class ModelFolder:
         return FLOAT_DTYPES[self.stored[name].dtype]
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
-        # Opening anew unmaps the file after each read, so the pages do not add up to the whole model. A whole tensor
-        # is not mapped at all, since another program may be truncating the file, which would be a bus error.
-        self.dtype(name)
-        file, _, _, part = self.stored[name]
-        with safe_open(file, "numpy", backend="mmap" if index else "pread") as opened:
-            if part.index:
-                return opened.get_slice(part.source)[part.index][index]
-            return opened.get_slice(part.source)[index] if index else opened.get_tensor(part.source)
+        # Mapping anew for each read keeps the pages from adding up to the whole model. A whole tensor is not mapped
+        # at all, since another program may be truncating the file, which would be a bus error.
+        (file, _, shape, start, _), dtype = self.stored[name], self.dtype(name)
+        try:
+            if index:
+                return np.array(np.memmap(file, dtype, "r", start, shape)[index])
+            return np.fromfile(file, dtype, math.prod(shape), offset=start).reshape(shape)
+        except ValueError:
+            raise UserError(f"{file} was cut short while it was being read.") from None
 
     def weight(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         """As `read`, but FP8 comes as float32, with its scales applied."""
-        if self.dtype(name) == FP8 and (block := fp8_block(self.config)):
-            return dequantize(self.read(name), self.read(name + SCALES), block)[index]
-        return self.read(name, index)
+        if self.dtype(name) != FP8 or not (block := fp8_block(self.config)):
+            return self.read(name, index)
+        spans = zip(self.stored[name].shape, (*index, slice(None), slice(None)), block, strict=False)
+        rows, columns = (np.arange(size)[part] // side for size, part, side in spans)
+        return self.read(name, index).astype(np.float32) * self.read(name + SCALES)[rows][:, columns]
 
     def checked_table(self) -> list[Parameter]:
         """The model's parameters, having made sure that the folder holds exactly those."""

@@ -5,8 +5,10 @@ trainer has gone back to a checkpoint.
 """
 
 import asyncio
+import json
 import uuid
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -84,6 +86,12 @@ Record = Played | News
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
+def _as_if_written(sample: Sample) -> Sample:
+    """As the other hosts of a trainer get it, and a replay. Validation has made its other fields plain."""
+    prompt, label, metadata = json.loads(to_json([sample.prompt, sample.label, sample.metadata]))
+    return replace(sample, prompt=prompt, label=label, metadata=metadata)
+
+
 class Exchange:
     def __init__(self, buffer: Buffer, run: dict[str, Any]) -> None:
         """`run` has the settings in which all who share a buffer must agree."""
@@ -106,7 +114,7 @@ class Exchange:
             position=batch.position,
         )
         if isinstance(self._buffer, MemoryBuffer):  # Only this object reads it, so the samples need not become text.
-            self._held[name] = batch
+            self._held[name] = replace(batch, groups=[list(map(_as_if_written, group)) for group in batch.groups])
             return self._buffer.write([filled.model_dump()])
         played = Played(batch=name, samples=[]).model_dump(exclude={"samples"})
         lines = chain((with_samples(played, group) for group in batch.groups), [to_json(filled.model_dump())])

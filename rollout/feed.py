@@ -17,7 +17,7 @@ from rollout.args import Args
 from rollout.data.prompts import encode_prompt
 from rollout.data.sets import Mixture
 from rollout.groups import flattened
-from rollout.sample import Group, Sample, to_json
+from rollout.sample import ROUTING, Group, Sample, to_json
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ Packed = list[dict[str, Any]]
 
 def pack_group(group: Group) -> Packed:
     """Each sample as its differences from the one before, so that a prompt is written once."""
-    texts = [{name: to_json(value) for name, value in sample.to_dict().items()} for sample in (Sample(), *group)]
+    fields = ({ROUTING: None} | sample.to_dict() for sample in (Sample(), *group))
+    texts = [{name: to_json(value) for name, value in each.items()} for each in fields]
     return [
         {name: json.loads(now[name]) for name in now if now[name] != before[name]} for before, now in pairwise(texts)
     ]

@@ -103,7 +103,7 @@ class ServerPool(RegistryServiceServicer):
                 async with self.roster.member_for(terms.group, terms.version) as member:
                     await self._try(member, request, attempt)
                 if not (request.result.finish_reason or self._partial or request.listener):
-                    request.result = Generation()
+                    request.restart()
         finally:
             terms.queued.discard(request)
             self._waiting -= 1

@@ -83,16 +83,19 @@ def _rows(routing: wire.Routing) -> np.ndarray:
 
 class Request:
     def __init__(self, prompt: Sequence[int], params: Mapping[str, Any], terms: Terms, limit: int | None) -> None:
-        self.terms, self.result, self.listener = terms, Generation(), _listener.get()
+        self.terms, self.listener = terms, _listener.get()
         self._prompt, self._sampling = list(prompt), _sampling(params, terms)
         bounds = [params.get("max_new_tokens"), None if limit is None else limit - len(prompt)]
         self._most = min((bound for bound in bounds if bound is not None), default=None)
         self._replies, self._kept, self._earlier = wire.GenerateResponse(), 0, 0
-        self._routing: list[np.ndarray] = []
-        self._inherited = 0
-        if terms.routed and self._prompt[: len(terms.routed[0])] == terms.routed[0]:
-            self._routing, self._inherited = [terms.routed[1]], len(terms.routed[1])
-        self.result.log_probs.routing, self.result.log_probs.prompt_length = self._routing, len(prompt)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets what has come."""
+        self.result, self._routing, self._inherited = Generation(), list[np.ndarray](), 0
+        if (earlier := self.terms.routed) and self._prompt[: len(earlier[0])] == earlier[0]:
+            self._routing, self._inherited = [earlier[1]], len(earlier[1])
+        self.result.log_probs.routing, self.result.log_probs.prompt_length = self._routing, len(self._prompt)
 
     def _settle_routing(self) -> int:
         """Drops the rows that came ahead of their tokens, and counts the rest."""

@@ -35,6 +35,6 @@ def check_routing(rows: np.ndarray, tokens: int, model: Architecture | None) -> 
             f"rollout_routed_experts is {list(rows.shape)}, for {tokens} tokens, "
             f"{model.num_hidden_layers} layers and {experts.per_token} experts a token."
         )
-    chosen = np.sort(rows[:, experts.layers])
-    if chosen.max(initial=0) >= experts.count or (chosen[..., 1:] == chosen[..., :-1]).any():
+    chosen = np.ascontiguousarray(np.moveaxis(rows[:, experts.layers], -1, 0))  # Sorting each token's would be slower.
+    if chosen.max(initial=0) >= experts.count or any((chosen[n] == chosen[:n]).any() for n in range(len(chosen))):
         raise ValueError(f"rollout_routed_experts has an expert twice, or one beyond the model's {experts.count}.")

@@ -15,6 +15,7 @@ from pydantic import ConfigDict, PlainValidator, TypeAdapter, ValidationError, w
 from rollout.routing import as_routing, routing_to_json
 
 BY_TOKEN = ("tokens", "loss_mask", "rollout_log_probs", "teacher_log_probs")
+ROUTING = "rollout_routed_experts"  # Written only where there is some, so that older releases read all other samples.
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,8 @@ class Sample:
         """Extend the response. Tokens without logprobs were not sampled, so they are masked."""
         if log_probs is not None and len(log_probs) != len(tokens):
             raise ValueError(f"Got {len(log_probs)} logprobs for {len(tokens)} tokens.")
+        if not self.response_length:  # A sample that is played anew may have another prompt by now.
+            self.rollout_routed_experts = None
         if isinstance(log_probs, LogProbs):
             self.weight_versions = joined(self.weight_versions, log_probs.weight_versions, self.response_length)
             if log_probs.routing and log_probs.prompt_length == len(self.tokens):
@@ -151,9 +154,13 @@ class Sample:
         self.rollout_routed_experts = np.concatenate([earlier, rows[len(earlier) :]])
 
     def to_dict(self) -> dict[str, Any]:
+        values = self._fields()
+        if (routing := values.pop(ROUTING)) is not None:
+            values[ROUTING] = routing_to_json(routing)
+        return values
+
+    def _fields(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        if (routing := values.pop("rollout_routed_experts")) is not None:
-            values["rollout_routed_experts"] = routing_to_json(routing)
         return values | {
             "weight_versions": [vars(s) if isinstance(s, VersionSpan) else s for s in self.weight_versions]
         }
@@ -161,8 +168,12 @@ class Sample:
     def to_json(self) -> str:
         fields = self.to_dict()
         # These are nearly all of it, and the standard library writes numbers several times more slowly.
-        numbers = pydantic_core.to_json({name: fields.pop(name) for name in BY_TOKEN}, fallback=_plain)
+        bulk = {name: fields.pop(name) for name in (*BY_TOKEN, ROUTING) if name in fields}
+        numbers = pydantic_core.to_json(bulk, fallback=_plain)
         return f"{to_json(fields)[:-1]}, {numbers[1:].decode()}"
+
+    def _plain_copy(self) -> "Sample":
+        return Sample.from_dict(self._fields())
 
     @staticmethod
     def from_dict(fields: Mapping[str, Any]) -> "Sample":

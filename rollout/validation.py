@@ -65,7 +65,7 @@ def check_sample(sample: Sample, limits: Limits) -> None:
 
 def _checked(sample: Sample, limits: Limits) -> Sample:
     try:
-        plain = Sample.from_dict(sample.to_dict())
+        plain = sample._plain_copy()
         check_sample(plain, limits)
         to_json([plain.prompt, plain.label, plain.metadata])
         return plain

@@ -52,7 +52,11 @@ class RunConfig(Section):
         for group in groups.values():
             group.max_lora_rank = group.max_lora_rank or self.lora.rank
             group.quantization = group.quantization or self.weights.quantization
-        return groups | {name: model for name, model in self.models.items() if model.is_started}
+        groups |= {name: model for name, model in self.models.items() if model.is_started}
+        for name in (name for name in groups if name in self.models or not self.rollout.routing_replay):
+            arguments = {"enable_return_routed_experts": False} | groups[name].engine_args
+            groups[name] = groups[name].model_copy(update={"engine_args": arguments})
+        return groups
 
 
 def _subsections(section: type[Section]) -> dict[str, type[Section]]:

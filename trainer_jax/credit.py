@@ -36,9 +36,7 @@ def _item(position: int, scored: Scored) -> Item:
     if sample.rollout_log_probs is not None:
         columns["sampler"] = np.fromiter(sample.rollout_log_probs, float, length)
     tokens = sample.tokens[: len(sample.tokens) - sample.response_length + length]
-    # In one order and dtype, so that prompts that were routed alike are equal.
-    experts = None if sample.rollout_routed_experts is None else np.sort(sample.rollout_routed_experts).astype(np.int16)
-    return Item(tokens, columns, scored.episode, sample.group_index, position, experts=experts)
+    return Item(tokens, columns, scored.episode, sample.group_index, position, experts=sample.rollout_routed_experts)
 
 
 def trained_items(step: Sequence[Scored]) -> list[Item]:

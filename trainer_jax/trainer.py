@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bridge.architecture import read_architecture
+from bridge.architecture import fp8_block, read_architecture
 from bridge.convert.checkpoint import Checkpoint
 from bridge.errors import UserError
 from bridge.huggingface import ModelFolder
@@ -113,6 +113,7 @@ class Trainer:
         if lora:
             # Servers keep the folder's own bits, so those are rounded only if the arithmetic would round them.
             exact = all(kind == published_dtype(name, "bfloat16") for name, kind in folder.source_dtypes().items())
+            exact = exact and not fp8_block(folder.config)
             base = load(folder, table, self.mesh, "bfloat16" if exact else precision.compute)
             table = adapter_table(model, lora.rank, lora.targets)
         self._reference = base or (

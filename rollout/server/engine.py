@@ -48,11 +48,13 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     for name in settings.engine_args.keys() - known:
         raise UserError(f"vLLM has no engine argument {name}.{suggestion(name, known)}")
     room = next(rank for rank in get_args(MaxLoRARanks) if rank >= settings.max_lora_rank)
+    sparse, adapting = bool(experts_of(read_json(model / CONFIG))), settings.max_lora_rank
     return {
-        **({"enable_lora": True, "max_lora_rank": room} if settings.max_lora_rank else {}),
+        **({"enable_lora": True, "max_lora_rank": room} if adapting else {}),
+        **({"lora_target_modules": ["qkv_proj", "o_proj"]} if adapting and sparse else {}),
         **(CPU_ARGUMENTS if on_cpu else ACCELERATOR_ARGUMENTS),
         **({"enable_sleep_mode": True} if settings.colocate and not on_cpu else {}),
-        **({"enable_return_routed_experts": True} if experts_of(read_json(model / CONFIG)) else {}),
+        **({"enable_return_routed_experts": True} if sparse else {}),
         "disable_log_stats": True,
         "max_model_len": -1,  # The model's own, or as much of it as the cache holds.
         **settings.model_dump(
@@ -185,9 +187,14 @@ class Engine:
 
     def stage_adapter(self, weights: Mapping[str, np.ndarray], adapter: Adapter) -> None:
         """vLLM reads the folder only when it is told to."""
-        kept = ("r", "lora_alpha", "target_modules", "use_rslora")
+        kept = ("r", "lora_alpha", "use_rslora")
         config = {name: value for name, value in adapter.config.items() if name in kept}
-        write_adapter(Path(self._scratch.name), weights, Adapter({"target_modules": []} | config, ""), {})
+        unfused = {name: array for name, array in weights.items() if ".gate_up_proj." not in name}
+        for name in weights.keys() - unfused.keys():  # vLLM takes GLM-4's only as two, which share their A.
+            halves = np.split(weights[name], 2) if ".lora_B." in name else [weights[name]] * 2
+            unfused |= {name.replace("gate_up", own): half for own, half in zip(("gate", "up"), halves, strict=True)}
+        config["target_modules"] = sorted({name.split(".")[-3] for name in unfused})
+        write_adapter(Path(self._scratch.name), unfused, Adapter(config, ""), {})
 
     async def load_adapter(self, version: Version, keep_cache: bool) -> None:
         """It stays beside the base. Merged into bfloat16, small updates would be rounded away."""

@@ -20,7 +20,7 @@ from rollout import web
 from rollout.server.follower import Follower
 from rollout.server.gate import Gate
 from rollout.server.gpus import present_gpus, select_gpus, visible_gpus
-from rollout.server.preparing import prepared
+from rollout.server.preparing import discard_weights, prepared
 from rollout.server.service import RolloutService
 from rollout.server.settings import ServeSettings
 from rollout.v1.rollout_pb2 import RegisterRequest
@@ -78,7 +78,7 @@ def _choose_trainer(settings: ServeSettings) -> str | None:
 
 async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: tuple[socket, str] | None) -> None:
     async with AsyncExitStack() as stack:
-        model = stack.enter_context(prepared(ModelFolder(name), settings.quantization))
+        model = stack.enter_context(prepared(given := ModelFolder(name), settings.quantization))
         log.info("Starting vLLM on %s.", model.path)
         began = time.monotonic()
         from rollout.server.engine import Engine
@@ -88,6 +88,8 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
         log.info("vLLM started in %.0f s.", time.monotonic() - began)
         gate = Gate(settings.drain)
         follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank) if settings.weights else None
+        if model is not given:
+            discard_weights(model)
         service = RolloutService(engine, gate, follower, settings)
         server, address = await network.start_async_server(settings.listen, service.as_services(), settings.insecure)
         stack.push_async_callback(server.stop, None)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def prepared(model: ModelFolder, quantization: str | None) -> Iterator[ModelFolder]:
     """vLLM reads fused experts, but not under the names that transformers 5 gives Mixtral's."""
     stored = model.stored if experts_of(model.config) else {}
-    renamed = any(name != tensor.part.source and not tensor.part.index for name, tensor in stored.items())
+    renamed = any(name != tensor.source for name, tensor in stored.items() if ".experts." not in name)
     if not (quantization or renamed):
         yield model
         return
@@ -28,7 +28,7 @@ def prepared(model: ModelFolder, quantization: str | None) -> Iterator[ModelFold
         model.checked_table()
         config = config_for(model.config, quantization)
         wide = {name: (np.dtype(kind), model.stored[name].shape) for name, kind in model.source_dtypes().items()}
-        # Through the dtype that the trainer publishes, so that its first version has these very bits.
+        # A model in FP8 goes through bfloat16, as in the trainer, whose first version then has these very bits.
         layout, read = in_fp8(wide, lambda name: model.weight(name).astype(wide[name][0]), config)
     else:
         layout, read, config = {n: (model.dtype(n), s) for n, s in model.shapes.items()}, model.read, model.config
@@ -36,3 +36,9 @@ def prepared(model: ModelFolder, quantization: str | None) -> Iterator[ModelFold
         log.info("Writing a copy of the model for vLLM to %s.", scratch)
         write_model(Path(scratch), layout, read, config, read_companions(model.path))
         yield ModelFolder(scratch)
+
+
+def discard_weights(copy: ModelFolder) -> None:
+    """Once they are loaded. A server that is killed would leave them behind."""
+    for file in copy.path.glob("*.safetensors"):
+        file.unlink()

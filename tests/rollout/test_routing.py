@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from bridge.architecture import read_architecture
 from bridge.huggingface import ModelFolder
 from rollout import Args, Sample
+from rollout.feed import pack_group, unpack_group
 from rollout.server.replies import replies
 from rollout.terms import on_terms
 from rollout.v1 import rollout_pb2 as wire
@@ -40,7 +42,7 @@ class Routed(SimulatedServer):
                 return
 
 
-def play(server, prompt, turns, **terms):
+def play(server, prompt, turns, partial=True, **terms):
     async def episode(args, sample):
         with on_terms(**{"routing": True, "in_episode": True} | terms):
             for _ in range(turns):
@@ -50,7 +52,7 @@ def play(server, prompt, turns, **terms):
         return sample
 
     with server:
-        return asyncio.run(episode(Args(servers=[server.address]), Sample(tokens=prompt)))
+        return asyncio.run(episode(Args(servers=[server.address], partial_rollout=partial), Sample(tokens=prompt)))
 
 
 @pytest.mark.parametrize(("in_episode", "last_start"), [(True, 6), (False, 0)])
@@ -60,6 +62,24 @@ def test_each_token_keeps_the_experts_of_the_request_that_sampled_from_it(in_epi
     assert [request.routing_start for request in server.requests] == [0, 0, 4, last_start]
     requests = [2] * 4 + [3] * 2 + [4] * 6
     assert sample.rollout_routed_experts[:, 0].tolist() == [[n, request] for n, request in enumerate(requests)]
+
+
+def test_a_request_that_starts_again_takes_its_routing_anew():
+    sample = play(Routed(cut_after=[2]), [1, 2, 3], turns=1, partial=False)
+    assert sample.rollout_routed_experts[:, 0].tolist() == [[n, 2] for n in range(6)]
+
+
+def test_a_sample_that_is_played_anew_drops_its_old_routing():
+    sample = replace(play(Routed(), [1, 2, 3], turns=1), tokens=[4], response_length=0, loss_mask=None)
+    sample.append([5])
+    assert sample.rollout_routed_experts is None
+
+
+def test_samples_with_and_without_routing_wait_in_a_checkpoint():
+    routed = play(Routed(), [1, 2, 3], turns=1)
+    first, second = unpack_group(json.loads(json.dumps(pack_group([routed, Sample()]))))
+    np.testing.assert_array_equal(first.rollout_routed_experts, routed.rollout_routed_experts)
+    assert second.rollout_routed_experts is None
 
 
 def test_routing_is_sent_only_when_asked_for():
@@ -98,7 +118,7 @@ def test_routing_survives_json_at_a_third_more_than_its_bytes(experts, size):
         ([[[0, 1, 2], [0, 0, 0], [7, 6, 5]]] * 2, None),
         ([[[0, 1, 2]] * 3] * 4, "is [4, 3, 3], for 3 tokens"),
         ([[[0, 1, 2]] * 2] * 2, "3 layers"),
-        ([[[0, 0, 0]] * 3] * 2, "an expert twice"),
+        ([[[0, 1, 0]] * 3] * 2, "an expert twice"),
         ([[[0, 1, 8]] * 3] * 2, "beyond the model's 8"),
         ([[[0, 1, -1]] * 3] * 2, "must hold experts' numbers"),
         ({"shape": [1, 3, 3], "dtype": "object", "base64": ""}, "uint8 or uint16"),

@@ -63,6 +63,13 @@ def fp8_mix(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gates: Tensor
     out.copy_(_mix(x, gates, chosen, weights_of))
 
 
+def allow_adapters() -> None:
+    """With any adapter vLLM would demand Triton's kernels, though Tandem's servers leave the experts without."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda _, __: None)
+
+
 def enable_fp8() -> None:
     """vLLM offers its FP8 layers only to processors that have AMX."""
     from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel

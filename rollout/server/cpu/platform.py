@@ -84,6 +84,7 @@ class TorchCpuPlatform(CpuPlatform):
         keep_freed_memory()
         _lift_refusals()
         experts.enable_fp8()
+        experts.allow_adapters()
         utils.cpu_unquantized_gemm = linear
         CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(1)])
 
