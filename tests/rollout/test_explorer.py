@@ -200,6 +200,13 @@ def test_a_data_source_of_the_users_is_saved_and_loaded_with_the_run(plugin):
     assert sorted(load_function(options["data_source_path"]).save.__globals__["saved"]) == [1, 2, 3, 4, 5]
 
 
+def test_a_batch_in_memory_holds_what_a_durable_buffer_would_give(plugin, tmp_path):
+    reward = plugin("def reward(args, sample):\n    sample.metadata = {'a': {0: (1, 2)}}\n    return 1")
+    [held], [written] = (train(1, custom_rm_path=reward, url=url) for url in ("memory", str(tmp_path / "buffer.jsonl")))
+    assert held.samples == written.samples
+    assert held.samples[0].metadata == {"a": {"0": [1, 2]}}
+
+
 def test_hooks_may_remove_samples_and_set_rewards_and_advantages(plugin):
     [batch] = train(
         1,

@@ -9,6 +9,11 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from bridge.architecture import read_architecture
+from bridge.convert.folders import convert
+from bridge.fp8 import quantized_rows
+from bridge.huggingface import ModelFolder
+from bridge.manifest import content_digest
 from bridge.names import ROUTER, ROUTER_BIAS
 from tests import models
 from tests.trainer_jax.formulas import assert_same, by_tensor, gradient_of, loss_of
@@ -131,6 +136,17 @@ def test_a_step_reports_the_load_and_leaves_frozen_routers_alone(tiny, make_trai
     assert same == {ROUTER, ROUTER_BIAS}
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
     assert own_weights(trainer.policy, "bfloat16")[bias].tobytes() == models.weights_of(tiny(variant))[bias].tobytes()
+
+
+def test_the_trainer_publishes_the_fp8_that_the_converter_writes(tiny, make_trainer, tmp_path):
+    convert(str(tiny("glm4-moe-blocks")), tmp_path / "checkpoint")
+    convert(str(tmp_path / "checkpoint"), tmp_path / "fp8", quantization="fp8")
+    policy, folder = (
+        make_trainer("glm4-moe-blocks", mesh={"fsdp": 2, "expert": 2}).policy,
+        ModelFolder(tmp_path / "fp8"),
+    )
+    published = own_weights(policy, "bfloat16", quantized_rows(read_architecture(folder.config)))
+    assert content_digest(published, published.__getitem__) == content_digest(folder.shapes, folder.read)
 
 
 def mixing(grouped, count, tokens=96, embed=16, size=24):
