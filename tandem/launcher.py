@@ -127,10 +127,13 @@ class Launcher:
                 child.fail("was frozen")
 
     def close(self) -> None:
-        running, members = [child.process for child in self._children if child.process], self.members()
+        running = [child.process for child in self._children if child.process]
         try:
             for process in running:
                 process.terminate()
+            for name, member in self.members().items():
+                if any(child.place.name == name for child in self._children):
+                    member.unregistered = None  # So that nobody is told that it has left.
             deadline = time.monotonic() + GRACE_SECONDS
             for process in running:
                 with suppress(subprocess.TimeoutExpired):
@@ -138,5 +141,3 @@ class Launcher:
         finally:  # Also on a second Ctrl-C.
             for child in self._children:
                 child.kill()
-                if member := members.get(child.place.name):
-                    member.unregistered = None  # So that nobody is told that it has left.
