@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from pydantic_settings import CliSettingsSource, SettingsError
 
 from bridge.errors import UserError, suggestion
+from bridge.heap import collect_rarely
 from bridge.settings import RelaySettings, Section
 from rollout.server.settings import ServeSettings
 from tandem.config import RunConfig, load_config, setting_names, validate
@@ -235,6 +236,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
 
 
 def main() -> None:
+    collect_rarely()
     os.environ.update(QUIET | os.environ | NO_TELEMETRY)
     show_logs()
     for number in (signal.SIGTERM, signal.SIGHUP):

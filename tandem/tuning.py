@@ -1,6 +1,5 @@
 """What the trainer's process sets before JAX starts. Variables that the user has set are kept."""
 
-import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,8 +9,6 @@ from rollout.server.gpus import visible_gpus
 
 
 def tune(several_hosts: bool = False) -> None:
-    # Each collection walks every token of every young sample. By default one follows each 700 new objects.
-    gc.set_threshold(100_000)
     # Only process 0 writes a cache. The others would compile without it, and on GPUs wait for its share of the tuning.
     if not several_hosts and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "jax")

@@ -1,9 +1,8 @@
-"""Mixtures of experts on real vLLM: a run that replays routing, and a server in FP8."""
+"""A mixture of experts in FP8 on real vLLM. `test_install.py` trains one."""
 
 import shutil
 
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 
 from bridge import fp8
@@ -13,49 +12,6 @@ from bridge.manifest import layout_of
 from rollout import Args, Sample, background
 from rollout.terms import on_terms
 from tests import models
-from tests.processes import Command, assert_learnt, read_lines, write_project
-from trainer_jax.algorithms import AlgorithmSettings
-from trainer_jax.precision import Precision
-from trainer_jax.settings import TrainerSettings
-from trainer_jax.trainer import Recipe, Trainer
-
-
-@pytest.fixture(scope="module")
-def run(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("experts")
-    write_project(folder, tiny("qwen3-moe"))
-    with Command(folder / "log", "run", "config.toml") as command:
-        command.finish()
-    return folder / "run"
-
-
-def test_a_mixture_learns_on_the_samplers_experts(run):
-    assert_learnt(run)
-    for line in read_lines(run / "metrics.jsonl")[1:]:
-        assert line["routing_replayed"] == 1
-        assert line["routing_mismatch"] < 0.02
-
-
-def test_a_perturbed_router_still_uses_exactly_the_samplers_experts(tiny, run, tmp_path):
-    samples = [Sample.from_dict(line) for line in read_lines(run / "rollouts" / "1.jsonl")]
-    sampler, folder = models.reference(tiny("qwen3-moe")), shutil.copytree(tiny("qwen3-moe"), tmp_path / "perturbed")
-    for sample in samples:
-        expected = models.routing_of(sampler, sample.tokens[:-1])
-        np.testing.assert_array_equal(np.sort(sample.rollout_routed_experts)[:, [0, 2]], np.sort(expected)[:, [0, 2]])
-    routers = {name: np.roll(a, 1, 0) for name, a in models.weights_of(folder).items() if "mlp.gate.weight" in name}
-    save_file(models.weights_of(folder) | routers, folder / "model.safetensors", {"format": "pt"})
-
-    settings, algorithm = TrainerSettings(mesh={"fsdp": 1}), AlgorithmSettings(entropy_weight=0.01)
-    trainer = Trainer(ModelFolder(folder), Recipe(settings, algorithm, Precision("bfloat16", "float32"), None, 0.8))
-    with models.routed_as(perturbed := models.reference(folder), samples):
-        for sample in samples:
-            forced = models.response_log_probs(perturbed, sample.tokens, sample.response_length, 0.8)
-            sample.rollout_log_probs = forced.tolist()
-    sums = trainer.gradient(samples).sums
-    chosen = np.concatenate([sample.rollout_routed_experts[-sample.response_length :] for sample in samples])
-    np.testing.assert_array_equal(sums["load"], [np.bincount(chosen[:, n].ravel(), minlength=8) for n in (0, 2)])
-    assert sums["overruled"].sum() > 0.9 * sums["replayed"].sum()
-    assert sums["logprob_gap"] / len(chosen) < 1e-4
 
 
 def in_fp8(served, weights):

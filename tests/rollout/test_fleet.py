@@ -43,9 +43,9 @@ class Light(Engine):
         if version is not None:
             self.hold(version)
 
-    def generate(self, tokens, *others):
-        self.prompts.append(tokens)
-        return super().generate(tokens, *others)
+    def generate(self, request):
+        self.prompts.append(list(request.tokens))
+        return super().generate(request)
 
     def hold(self, number):
         async def swap():

@@ -1,4 +1,4 @@
-"""Routing on its way from a server into a sample. `tests/e2e/test_experts.py` has real vLLM send it."""
+"""Routing on its way from a server into a sample. `tests/e2e` has real vLLM send it."""
 
 import asyncio
 import json

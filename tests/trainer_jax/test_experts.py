@@ -40,13 +40,13 @@ def as_in_transformers(params, folder):
     return fused
 
 
-def randomly_routed(samples, share=1.0):
-    """Each prompt is routed in one of two ways. The first `share` of a sample's tokens has routing."""
+def randomly_routed(samples):
+    """Each prompt is routed in one of two ways. Every third sample has routing for only half of its tokens."""
     for number, sample in enumerate(samples):
         own, prompt = np.random.default_rng(number), np.random.default_rng([sample.group_index, number % 2])
         sizes = len(sample.tokens) - sample.response_length, sample.response_length - 1
         scores = np.concatenate([r.random((n, LAYERS, COUNT)) for r, n in zip((prompt, own), sizes, strict=True)])
-        sample.rollout_routed_experts = scores.argsort()[: int(share * len(scores)), :, :PER_TOKEN]
+        sample.rollout_routed_experts = scores.argsort()[: len(scores) // (1 if number % 3 else 2), :, :PER_TOKEN]
     return samples
 
 
@@ -66,9 +66,8 @@ def test_the_gradient_matches_transformers(tiny, trainer, make_trainer, make_sam
     assert not np.any(totals.gradient.get(ROUTER_BIAS, 0))
 
 
-@pytest.mark.parametrize("share", [1, 0.5])
-def test_replayed_experts_get_the_trainers_own_gates(tiny, trainer, make_samples, share):
-    samples, model = randomly_routed(make_samples(MODEL), share), models.reference(tiny(MODEL))
+def test_replayed_experts_get_the_trainers_own_gates(tiny, trainer, make_samples):
+    samples, model = randomly_routed(make_samples(MODEL)), models.reference(tiny(MODEL))
     samples[5].rollout_routed_experts = None
     totals, unforced = trainer.gradient(samples), gradient_of(loss_of(model, samples, "grpo"), model)
     with models.routed_as(model, samples):
@@ -100,7 +99,7 @@ def test_the_balancing_loss_is_that_of_the_whole_batch_however_it_is_split(tiny,
     samples, model = make_samples(MODEL), models.reference(tiny(MODEL))
     for sample in samples:
         sample.reward = 1
-    trainer = make_trainer(MODEL, {"name": "dapo", "balance_weight": 0.5}, devices=2, tokens_per_microbatch=70)
+    trainer = make_trainer(MODEL, {"name": "dapo", "balance_weight": 0.5}, devices=2, tokens_per_microbatch=72)
     logits = [[], []]
     for sample in samples:
         output = model(torch.tensor([sample.tokens[:-1]]), output_router_logits=True)

@@ -135,8 +135,8 @@ def test_a_mesh_that_does_not_fit_is_refused_with_the_nearest_that_does(model, m
 
 
 def test_fsdp_takes_the_devices_that_are_left(model):
-    assert choose_mesh(TrainerSettings(mesh={"data": 2, "tensor": 2}), model, 16) == (2, 4, 1, 2)
-    assert choose_mesh(TrainerSettings(), model, 6) == (1, 4, 1, 1)
+    assert choose_mesh(TrainerSettings(mesh={"data": 2, "tensor": 2}), model, 16) == (2, 4, 1, 2, 1)
+    assert choose_mesh(TrainerSettings(), model, 6) == (1, 4, 1, 1, 1)
 
 
 @pytest.mark.parametrize("remat", REMAT)

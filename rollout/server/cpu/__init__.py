@@ -2,6 +2,8 @@
 
 import os
 
+from bridge.heap import collect_rarely
+
 
 def detect() -> str | None:
     """Name our platform, unless vLLM has one of its own for this machine."""
@@ -14,4 +16,5 @@ def detect() -> str | None:
     # vLLM reads a blank value as "a GPU will appear later" and keeps its Triton kernels on.
     if not os.environ.get("CUDA_VISIBLE_DEVICES", "").strip():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    collect_rarely()  # This is the first of Tandem that an engine's process runs.
     return "rollout.server.cpu.platform.TorchCpuPlatform"
