@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/tandem run examples/stock/config.toml $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: install check-stubs
 	$(BIN)/ruff check

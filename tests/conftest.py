@@ -34,10 +34,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker has the shared vLLM servers. Any other file stays together, for its fixtures' sake."""
+    """One worker has the shared vLLM servers. Any other file stays together, for its fixtures' sake.
+
+    The long ones start first, so that both workers end together.
+    """
     shared = {item.path for item in items if "servers" in item.fixturenames}
     for item in items:
         item.add_marker(pytest.mark.xdist_group("servers" if item.path in shared else item.path.stem))
+    items.sort(
+        key=lambda item: (item.path not in shared, item.path.parent.name not in ("e2e", "tandem", "trainer_jax"))
+    )
 
 
 @pytest.fixture(scope="session")

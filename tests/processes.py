@@ -13,6 +13,13 @@ from pathlib import Path
 import psutil
 
 TANDEM = Path(sys.executable).with_name("tandem")
+# As on a trainer's host, which has no torch. transformers would spend seconds on importing it.
+WITHOUT_TORCH = [
+    sys.executable,
+    "-P",
+    "-c",
+    "import sys; sys.modules['torch'] = None; import tandem.cli; tandem.cli.main()",
+]
 PATIENCE_SECONDS = 600
 
 REWARD = """
@@ -77,9 +84,10 @@ class Command:
     def __init__(self, log, *arguments, program=TANDEM, **environment):
         self.log, self.descendants = log, set()
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | environment
+        start = WITHOUT_TORCH if program == TANDEM and arguments[:1] != ("serve",) else [program]
         with log.open("w") as output:
             self.process = psutil.Popen(
-                [program, *map(str, arguments)],
+                [*start, *map(str, arguments)],
                 cwd=log.parent,
                 env=environment,
                 stdin=subprocess.DEVNULL,
