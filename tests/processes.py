@@ -13,13 +13,7 @@ from pathlib import Path
 import psutil
 
 TANDEM = Path(sys.executable).with_name("tandem")
-# As on a trainer's host, which has no torch. transformers would spend seconds on importing it.
-WITHOUT_TORCH = [
-    sys.executable,
-    "-P",
-    "-c",
-    "import sys; sys.modules['torch'] = None; import tandem.cli; tandem.cli.main()",
-]
+WITHOUT_TORCH = [sys.executable, "-P", Path(__file__).with_name("without_torch.py")]
 PATIENCE_SECONDS = 600
 
 REWARD = """
