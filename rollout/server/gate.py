@@ -15,7 +15,7 @@ class Gate:
     def __init__(self, drain: bool) -> None:
         self.version = NO_VERSION
         """What the engine holds."""
-        self._offered = NO_VERSION  # Ahead of `version` after a refusal.
+        self._offered = NO_VERSION  # Ahead of `version` while a swap is due, and after a refusal.
         self._drain = drain
         self._holders = 0  # Running requests that a swap must wait for.
         self._swap_due = self._swapping = False
@@ -38,6 +38,8 @@ class Gate:
         if demand:
             async with asyncio.timeout(patience):
                 await self._until(lambda: self._offered.satisfies(demand) or self.version.satisfies(demand))
+            # The swap to it takes as long as the requests that hold it back.
+            await self._until(lambda: self.version.satisfies(demand) or not self._swap_due)
         # An exact request overtakes a swap that is due, since afterwards it could not run at all.
         await self._until(lambda: not self._swapping and (exact or not (self._drain and self._swap_due)))
         if demand and not (self.version.matches(demand) if exact else self.version.satisfies(demand)):
@@ -54,11 +56,12 @@ class Gate:
     @asynccontextmanager
     async def swap(self, version: Version) -> AsyncIterator[None]:
         """If the block fails the gate stays shut, because the engine may hold a mixture."""
-        self._swap_due = True
+        self._offered, self._swap_due = version, True
+        self.notify()
         await self._until(lambda: not self._holders)
         self._swapping = True
         yield
-        self.version = self._offered = version
+        self.version = version
         self._swap_due = self._swapping = False
         self.notify()
 

@@ -56,6 +56,27 @@ def test_a_skipped_version_meets_a_minimum_but_not_an_exact_demand():
     assert order_of(False, ("request", "a", 1), ("request", "b", 1, True), ("swap", 2)) == "swap 2, a on 2, b refused"
 
 
+@pytest.mark.parametrize("drain", [False, True])
+def test_patience_is_for_the_source_and_does_not_run_out_while_a_swap_is_held_back(drain):
+    async def swap(gate):
+        async with gate.swap(Version("any", 1)):
+            pass
+
+    async def request(gate, version):
+        async with gate.request(Version("any", version), False, patience=0.01):
+            return gate.version.number
+
+    async def ask():
+        async with (gate := Gate(drain)).request(None, True, 0):
+            tasks = [asyncio.create_task(work) for work in (request(gate, 1), swap(gate))]
+            with pytest.raises(TimeoutError):
+                await request(gate, 2)
+            await asyncio.sleep(0.05)
+        return await asyncio.gather(*tasks)
+
+    assert asyncio.run(ask()) == [1, None]
+
+
 def test_after_a_refusal_the_version_held_still_answers():
     async def ask():
         gate = Gate(drain=False)
