@@ -72,7 +72,11 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
+        from vllm.model_executor.models import registry
+
         _lift_refusals()
+        # vLLM inspects a model class that is new to it in another process, which only keeps CUDA from starting here.
+        registry._run_in_subprocess = lambda inspect: inspect()
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
