@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
@@ -11,8 +12,11 @@ from tandem.cli import NO_TELEMETRY
 collect_rarely()
 # Before anything imports JAX, transformers or vLLM.
 os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", GRPC_ENABLE_FORK_SUPPORT="0")
-# The models are so small that compiling takes longer than running.
+# The models are so small that compiling takes longer than running. `test_install.py` has XLA's own defaults.
 os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["OMP_NUM_THREADS"] = "1"  # The other worker has the other core.
 for name in [name for name in os.environ if name.startswith("TANDEM_")]:
     del os.environ[name]

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +38,20 @@ def repository_of_working_tree(target):
     return target
 
 
+def borrow_bytecode(environment):
+    """Compiling it again takes a minute. Python uses it only beside a source file of the same size and time."""
+    for file in Path(sysconfig.get_path("purelib")).rglob("__pycache__/*.pyc"):
+        if (target := environment / file.relative_to(sys.prefix)).parents[1].is_dir() and not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
+
+
 def install(environment, requirement):
     """Returns the names of the packages that came with it."""
     python, cwd = environment / "bin" / "python", environment.parent
     call(UV, "venv", "--python", sys.executable, environment, cwd=cwd)
     call(UV, "pip", "install", "--python", python, "--constraint", ROOT / "constraints.txt", requirement, cwd=cwd)
+    borrow_bytecode(environment)
     return {line.partition("==")[0] for line in call(UV, "pip", "freeze", "--python", python, cwd=cwd).splitlines()}
 
 
@@ -58,7 +68,8 @@ def run(tiny, tmp_path_factory):
 
     write_project(tmp_path, tiny("qwen3-moe"))
     arguments = ["run", "config.toml", "--server.python", "server/bin/python"]
-    with Command(tmp_path / "log", *arguments, program=trainer / "bin" / "tandem") as command:
+    optimised = {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    with Command(tmp_path / "log", *arguments, program=trainer / "bin" / "tandem", **optimised) as command:
         command.finish()
         assert command.survivors() == []
     for environment in (trainer, server):  # Gigabytes, which pytest would keep.
