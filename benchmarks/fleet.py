@@ -1,7 +1,8 @@
 """What 200 servers cost the trainer: the tokens that it takes in, and its memory over a long run.
 
 The real `tandem train` runs a model of one small layer, with the quick start's tokenizer. Every reward is the same, so
-all but one episode of a step skip the passes. Run it from the repository's root: python -m benchmarks.fleet
+all but one episode of a step skip the passes, and that one has 16 trained tokens. The allocator is as on a host with
+an accelerator. Run it from the repository's root: python -m benchmarks.fleet
 """
 
 import argparse
@@ -16,7 +17,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bridge.errors import UserError
 from bridge.network import open_async_channel
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
@@ -34,6 +34,12 @@ custom_rm_path = "reward.py:same"
 max_staleness = 2
 max_concurrent_episodes = 12800
 """
+REWARD = """
+async def same(args, sample):
+    if sample.index % (args.prompts_per_step * args.n_samples_per_prompt) == 0:
+        sample.loss_mask[16:] = [0] * (sample.response_length - 16)
+    return 1
+"""
 
 
 def write_project(folder: Path) -> None:
@@ -48,7 +54,7 @@ def write_project(folder: Path) -> None:
     (folder / "tasks.jsonl").write_text(
         "".join(json.dumps({"prompt": f"Task {n}.", "label": n}) + "\n" for n in range(999))
     )
-    (folder / "reward.py").write_text("async def same(args, sample):\n    return 1\n")
+    (folder / "reward.py").write_text(REWARD)
     (folder / "config.toml").write_text(CONFIG)
 
 
@@ -70,7 +76,7 @@ def observe(folder: Path, name: str, prompts: int, length: int, marks: list[int]
     train = Command(folder / f"{name}.log", "train", "config.toml", *(f"--{k}={v}" for k, v in flags.items()))
     with train, fleet(address):
         for mark in marks:
-            while (step := _step(address)) < mark:
+            while (step := _step(folder / name)) < mark:
                 assert train.process.poll() is None, train.output
                 time.sleep(0.1)
             seen.append((step, time.monotonic(), sum(train.process.cpu_times()[:2]), train.process.memory_info().rss))
@@ -79,11 +85,9 @@ def observe(folder: Path, name: str, prompts: int, length: int, marks: list[int]
     return seen
 
 
-def _step(address: str) -> int:
-    try:
-        return ask(address).step
-    except UserError:
-        return 0
+def _step(run: Path) -> int:
+    """Not from the trainer's status, which takes its time to describe 200 servers."""
+    return max((int(file.stem) for file in run.glob("gaps/*.npz")), default=0)
 
 
 async def bare_client(addresses: list[str], requests: int, length: int) -> float:
@@ -118,7 +122,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["intake", "memory"])
     only = parser.parse_args().only
-    os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu")
+    os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu", GLIBC_TUNABLES="")
     with tempfile.TemporaryDirectory() as scratch:
         write_project(Path(scratch))
         for part in (part for part in (intake, memory) if only in (None, part.__name__)):

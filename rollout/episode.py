@@ -12,6 +12,7 @@ from bridge.errors import UserError
 from rollout import background, plugins
 from rollout.args import Args
 from rollout.data.prompts import encode_prompt
+from rollout.decoding import decode
 from rollout.failures import failed, has_failed
 from rollout.rewards.scoring import score
 from rollout.sample import Sample, VersionSpan, to_json
@@ -30,10 +31,10 @@ class _Decoded(str):
     tokens: list[int]
 
 
-def _decode_response(args: Args, sample: Sample) -> None:
+async def _decode_response(args: Args, sample: Sample) -> None:
     tokens = sample.tokens[-sample.response_length :]
     if args.tokenizer is not None and sample.response_length and getattr(sample.response, "tokens", None) != tokens:
-        sample.response = text = _Decoded(args.tokenizer.decode(tokens, skip_special_tokens=True))
+        sample.response = text = _Decoded(await decode(args.tokenizer, tokens))
         text.tokens = tokens
 
 
@@ -52,7 +53,7 @@ async def generate(args: Args, sample: Sample, sampling_params: Mapping[str, Any
     params = {"temperature": args.temperature, **sampling_params, "max_new_tokens": max(room, 0)}
     generation = await args.servers.generate(sample.tokens, params)
     sample.append(generation.tokens, generation.log_probs)
-    _decode_response(args, sample)
+    await _decode_response(args, sample)
     sample.status = Status.COMPLETED if generation.finish_reason == "stop" else Status.TRUNCATED
     return sample
 
@@ -138,7 +139,7 @@ async def _play(
     if not (siblings and all(isinstance(each, Sample) for each in siblings)):
         raise TypeError(f"A generate function must return a Sample or a list of them, not {result!r:.200}.")
     for each in siblings:
-        _complete(args, each, sample)
+        await _complete(args, each, sample)
     if isinstance(result, list):
         make_siblings(siblings)
     if not args.group_rm and not any(each.status == Status.ABORTED or has_failed(each) for each in siblings):
@@ -153,7 +154,7 @@ def make_siblings(samples: list[Sample]) -> None:
         each.rollout_id = shared
 
 
-def _complete(args: Args, sample: Sample, given: Sample) -> None:
+async def _complete(args: Args, sample: Sample, given: Sample) -> None:
     """Fill in what a plugin need not bother with."""
     for name in (name for name in INHERITED if sample is not given):
         if (own := getattr(sample, name)) is None or (name != "label" and own in ("", {})):
@@ -161,7 +162,7 @@ def _complete(args: Args, sample: Sample, given: Sample) -> None:
     if sample.status == Status.PENDING:
         sample.status = Status.COMPLETED
     if not sample.response or isinstance(sample.response, _Decoded):
-        _decode_response(args, sample)
+        await _decode_response(args, sample)
     cover_with_versions(sample, current_terms())
     if args.mask_offpolicy_in_partial_rollout and sample.weight_versions:
         newest, mask = max(span.version for span in sample.weight_versions), list(sample.response_mask)

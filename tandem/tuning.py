@@ -1,6 +1,7 @@
 """What the trainer's process sets before JAX starts. Variables that the user has set are kept."""
 
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,5 +16,7 @@ def tune(several_hosts: bool = False) -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.expanduser(folder)  # noqa: PTH111 - Path's needs a home.
         # Not for the user's own folder, which may be a bucket that JAX cannot lock.
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**31))
+    # NumPy and JAX let go of Python's lock at each call, and busy episodes would then keep it for 5 ms.
+    sys.setswitchinterval(0.0005)
     if not visible_gpus() and not find_spec("libtpu"):
         keep_freed_memory()
