@@ -2,7 +2,6 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from tokenizers.models import BPE
@@ -16,6 +15,6 @@ async def decode(tokenizer: Any, tokens: list[int]) -> str:
     backend: Any = getattr(tokenizer, "backend_tokenizer", None)
     if not isinstance(getattr(backend, "model", None), BPE):  # transformers may tidy the text of other kinds.
         return tokenizer.decode(tokens, skip_special_tokens=True)
-    batch = partial(backend.decode_batch, [tokens], skip_special_tokens=True)  # Only this lets go of Python's lock.
-    [text] = await asyncio.wrap_future(_thread.submit(batch))
+    # Unlike `decode`, this lets go of Python's lock.
+    [text] = await asyncio.wrap_future(_thread.submit(backend.decode_batch, [tokens], skip_special_tokens=True))
     return text

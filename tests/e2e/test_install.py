@@ -39,7 +39,7 @@ def repository_of_working_tree(target):
 
 
 def borrow_bytecode(environment):
-    """Compiling it again takes a minute. Python uses it only beside a source file of the same size and time."""
+    """Saves compiling it again. Python uses it only beside a source file of the same size and time."""
     for file in Path(sysconfig.get_path("purelib")).rglob("__pycache__/*.pyc"):
         if (target := environment / file.relative_to(sys.prefix)).parents[1].is_dir() and not target.exists():
             target.parent.mkdir(exist_ok=True)
