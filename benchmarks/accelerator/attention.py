@@ -10,7 +10,7 @@ from jax import Array
 
 from benchmarks.stages import Report, Setup, describe
 from benchmarks.timing import timed
-from bridge.models.attention import AttentionSpec
+from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import Kernel, Row, attention_for
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange

@@ -13,6 +13,7 @@ import numpy as np
 from bridge.errors import UserError
 from bridge.hf.tensors import Layout, LazyTensors, ReadTensor
 from bridge.models.architecture import Architecture, read_architecture
+from bridge.models.layers import KINDS
 from bridge.models.names import ROUTER, Parameter, model_parameters
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -20,8 +21,6 @@ LARGEST = 448  # The largest value in e4m3.
 BLOCK = 128
 SCALES = "_scale_inv"  # This suffix turns the name of a weight into the name of its scales.
 CONFIG_KEY = "quantization_config"
-# vLLM fuses the matrices within each of these groups, so a group is quantized as a whole or not at all.
-MODULES = (("query", "key", "value", "output"), ("gate_up", "gate", "up", "down"), ("shared",), ("experts",))
 
 
 def quantize(weight: Any, xp: Any = np, tile: tuple[int, int] = (BLOCK, BLOCK)) -> tuple[Any, Any]:
@@ -55,7 +54,7 @@ def _matrices(model: Architecture) -> list[Parameter]:
 def quantized_parameters(model: Architecture) -> list[Parameter]:
     """Return the parameters to quantize: the layers' matrices, except routers and modules not made of whole blocks."""
     quantized = []
-    for names in MODULES:
+    for names in dict.fromkeys(group for kind in KINDS for group in kind.fp8_groups):
         module = [spec for spec in _matrices(model) if spec.name.split(".")[1] in names]
         if all(size % BLOCK == 0 for spec in module for size in spec.shape[-2:]):
             quantized += module

@@ -6,9 +6,10 @@ from typing import Any
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from bridge.errors import UserError
-from bridge.models.attention import AttentionSpec
 from bridge.models.experts import Experts
-from bridge.models.families import FAMILIES, Config, Family
+from bridge.models.families import FAMILIES
+from bridge.models.families.family import Config, Family, Nested
+from bridge.models.layer_kind import AttentionSpec, Norm
 from bridge.models.layers import LayerSpec
 from bridge.models.rope import Rope
 
@@ -40,7 +41,7 @@ class _SharedFields(BaseModel, frozen=True):
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    intermediate_size: PositiveInt
+    intermediate_size: PositiveInt | None = None
     num_hidden_layers: PositiveInt
     max_position_embeddings: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
@@ -51,6 +52,12 @@ class Architecture(_SharedFields, frozen=True):
     """A decoder-only model: an embedding, one spec for each layer, and a head."""
 
     layers: tuple[LayerSpec, ...]
+    zero_centered_norms: bool = False
+    """Norms multiply by 1 + weight."""
+
+    @property
+    def norm(self) -> Norm:
+        return Norm(self.rms_norm_eps, self.zero_centered_norms)
 
     @property
     def experts(self) -> Experts | None:
@@ -65,22 +72,23 @@ class Architecture(_SharedFields, frozen=True):
     @property
     def attention_specs(self) -> list[AttentionSpec]:
         """The distinct specs that an attention kernel must compute for this model."""
-        return list(dict.fromkeys(layer.mixer.kernel_spec(layer.window) for layer in self.layers))
+        specs = (layer.mixer.kernel_spec(layer.window) for layer in self.layers)
+        return list(dict.fromkeys(spec for spec in specs if spec))
 
     @property
     def num_key_value_heads(self) -> int:
-        """The first layer's number of key and value heads."""
-        return self.layers[0].mixer.num_key_value_heads
+        """The first attention layer's number of key and value heads."""
+        return self.attention_specs[0].key_heads
 
     @property
     def head_dim(self) -> int:
-        """The width of the first layer's heads."""
-        return self.layers[0].mixer.head_dim
+        """The width of the first attention layer's heads."""
+        return self.attention_specs[0].key_width
 
     @property
     def rope(self) -> Rope:
-        """The first layer's RoPE."""
-        return self.layers[0].rope
+        """The RoPE of the first layer that has one."""
+        return next(layer.rope for layer in self.layers if layer.rope)
 
     def summary(self) -> dict[str, Any]:
         """Flatten the architecture into named fields, for saying how two models differ.
@@ -100,12 +108,25 @@ class Architecture(_SharedFields, frozen=True):
         return fields
 
 
+def text_config(config: Config) -> Config:
+    """Return the config of the language model alone. That is `config` itself, unless it also has a vision tower."""
+    family = FAMILIES.get(config.get("model_type", ""))
+    if not isinstance(family, Nested):
+        return config
+    if not isinstance(text := config.get("text_config"), dict):
+        raise UserError(f"The model's config has model_type = {config['model_type']!r}, but no text_config.")
+    # These describe the whole model, so the outer config decides.
+    outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+    return text | outer | {"model_type": family.text_type, "architectures": None}
+
+
 def rope_parameters(config: Config) -> dict[str, Any]:
     """Collect RoPE's parameters: `rope_theta` and `rope_scaling` in transformers 4, or `rope_parameters` in 5."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {key: value for key, value in given.items() if value is not None}
     rope.setdefault("rope_type", rope.pop("type", "default"))
-    defaults = FAMILIES[config["model_type"]].defaults if config.get("model_type") in FAMILIES else {}
+    family = FAMILIES.get(config.get("model_type", ""))
+    defaults = family.defaults if isinstance(family, Family) else {}
     rope.setdefault("rope_theta", config.get("rope_theta") or defaults.get("rope_theta", 10000.0))
     if config.get(PARTIAL) is not None:
         rope.setdefault(PARTIAL, config[PARTIAL])
@@ -144,16 +165,14 @@ def _read_rope(config: Config, family: Family) -> Rope:
 
 
 def _check_supported(config: Config, family: Family) -> None:
-    if (config.get("architectures") or [family.model_class]) != [family.model_class]:
-        raise _unsupported("architectures", config["architectures"], family.model_class)
     for field, neutral in {**NEUTRAL_VALUES, **family.neutral}.items():
         if config.get(field) not in (None, *neutral):
             raise _unsupported(field, config[field])
     if config.get("quantization_config") and not fp8_block(config):
         raise _unsupported("quantization_config", config["quantization_config"], "fp8 with a weight_block_size")
     for layer_type in config.get("layer_types") or ():
-        if layer_type != "full_attention":
-            raise _unsupported("layer_types", layer_type)
+        if layer_type not in family.layer_types:
+            raise _unsupported("layer_types", layer_type, ", ".join(family.layer_types))
 
 
 def _with_defaults(config: Config, family: Family) -> dict[str, Any]:
@@ -173,12 +192,17 @@ def read_architecture(config: Config) -> Architecture:
         classes = ", ".join(config.get("architectures") or ())
         field = f"model_type ({classes})" if classes else "model_type"
         raise _unsupported(field, config.get("model_type"), ", ".join(FAMILIES))
+    if (config.get("architectures") or [family.model_class]) != [family.model_class]:
+        raise _unsupported("architectures", config["architectures"], family.model_class)
+    if isinstance(family, Nested):
+        return read_architecture(text_config(config))
     _check_supported(config, family)
     fields = _with_defaults(config, family)
     try:
         shared = _SharedFields.model_validate(fields)
         fields["rope"] = _read_rope(fields, family)
         layers = tuple(family.layer(fields, number) for number in range(shared.num_hidden_layers))
+        return Architecture(**dict(shared), **family.model(fields), layers=layers)
     except UserError:  # It is a ValueError, which the last clause would blame on the layers.
         raise
     except ValidationError as error:
@@ -191,4 +215,3 @@ def read_architecture(config: Config) -> Architecture:
         raise UserError(
             f"The model's config lacks a field of its layers or experts, or has a bad one: {error}."
         ) from None
-    return Architecture(**dict(shared), layers=layers)

@@ -1,30 +1,15 @@
-"""Grouped-query attention as a token mixer, and the spec of what an attention kernel must compute."""
-
-from typing import NamedTuple
+"""Grouped-query attention as a token mixer."""
 
 from pydantic import PositiveInt
 
-from bridge.models.layer_kind import Footprint, LayerKind, LayerParameter, Workload, linear, norm
+from bridge.models.layer_kind import AttentionSpec, Footprint, LayerParameter, Mixer, Workload, linear, norm
 
 
-class AttentionSpec(NamedTuple):
-    """What a kernel computes for each head: `softmax(scale * query @ key.T) @ value`, over the visible keys."""
-
-    query_heads: int
-    key_heads: int
-    """Values have as many. Each serves an equal group of query heads."""
-    key_width: int
-    """Queries have the same."""
-    value_width: int
-    scale: float
-    window: int | None = None
-    """A query sees only the last `window` positions of its sequence, its own included."""
-    sinks: bool = False
-    """Each query head has a learned logit that joins the softmax and has no value."""
-
-
-class GroupedQueryAttention(LayerKind, frozen=True):
+class GroupedQueryAttention(Mixer, frozen=True):
     """Attention in which several query heads share each head of keys and values."""
+
+    lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj")
+    fp8_groups = (("query", "key", "value", "output"),)
 
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt

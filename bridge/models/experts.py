@@ -23,6 +23,8 @@ def round_size(pairs: int, devices: int) -> int:
 class Experts(LayerKind, frozen=True):
     """A router that sends each token to `per_token` of `count` gated MLPs, each with `size` intermediate features."""
 
+    fp8_groups = (("shared",), ("experts",))
+
     count: PositiveInt = Field(lt=2**15)
     per_token: PositiveInt
     size: PositiveInt

@@ -5,7 +5,7 @@ Its forward pass is the module of the same file name in `trainer_jax.model`.
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel
 
@@ -19,6 +19,30 @@ class LayerParameter(NamedTuple):
     """HuggingFace's name, after `model.layers.N.`, with {} for an expert's number."""
     axes: Mapping[str, int]
     """The size of each logical axis, in order. `trainer_jax.parallel.mesh` says how each is sharded."""
+
+
+class AttentionSpec(NamedTuple):
+    """What a kernel computes for each head: `softmax(scale * query @ key.T) @ value`, over the visible keys."""
+
+    query_heads: int
+    key_heads: int
+    """Values have as many. Each serves an equal group of query heads."""
+    key_width: int
+    """Queries have the same."""
+    value_width: int
+    scale: float
+    window: int | None = None
+    """A query sees only the last `window` positions of its sequence, its own included."""
+    sinks: bool = False
+    """Each query head has a learned logit that joins the softmax and has no value."""
+
+
+class Norm(NamedTuple):
+    """How a model's RMS norms are computed."""
+
+    epsilon: float
+    zero_centered: bool = False
+    """The normalised features are multiplied by 1 + weight, instead of by the weight."""
 
 
 class Workload(NamedTuple):
@@ -50,6 +74,14 @@ class Footprint(NamedTuple):
 class LayerKind(BaseModel, frozen=True):
     """A kind of token mixer or MLP. Its fields are the sizes and options that a config gives it."""
 
+    lora_targets: ClassVar[tuple[str, ...]] = ()
+    """HuggingFace's names for those of its linear modules that can take a LoRA adapter."""
+    fp8_groups: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The matrices that FP8 quantizes, by the first part of the trainer's names.
+
+    vLLM fuses the matrices of a group, so a group is quantized as a whole or not at all.
+    """
+
     @abstractmethod
     def parameters(self, hidden_size: int) -> list[LayerParameter]:
         """List the parameters that it has in one layer."""
@@ -65,6 +97,14 @@ class LayerKind(BaseModel, frozen=True):
     def summary(self) -> dict[str, Any]:
         """Return its entries in `Architecture.summary`."""
         return self.model_dump()
+
+
+class Mixer(LayerKind, frozen=True):
+    """A kind of token mixer: the part of a layer through which a token sees the tokens before it."""
+
+    def kernel_spec(self, window: int | None) -> AttentionSpec | None:
+        """Return what an attention kernel must compute for it, or None if it needs no such kernel."""
+        return None
 
 
 def linear(

@@ -2,21 +2,24 @@
 
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, SerializeAsAny
 
 from bridge.models.attention import GroupedQueryAttention
 from bridge.models.experts import Experts
-from bridge.models.layer_kind import LayerParameter, norm
+from bridge.models.layer_kind import LayerKind, LayerParameter, Mixer, norm
 from bridge.models.mlp import DenseMLP
 from bridge.models.rope import Rope
+
+MIXER_KINDS: tuple[type[Mixer], ...] = (GroupedQueryAttention,)
+KINDS: tuple[type[LayerKind], ...] = (*MIXER_KINDS, DenseMLP, Experts)
 
 
 class LayerSpec(BaseModel, frozen=True):
     """All that decides what one layer computes, besides its weights."""
 
-    mixer: GroupedQueryAttention
+    mixer: SerializeAsAny[Mixer]
     mlp: DenseMLP | Experts
-    rope: Rope
+    rope: Rope | None = None
     window: PositiveInt | None = None
     """A token sees only this many positions of its sequence, its own included. None means all of them."""
     output_norms: bool = False

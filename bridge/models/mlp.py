@@ -6,6 +6,9 @@ from bridge.models.layer_kind import Footprint, LayerKind, LayerParameter, Workl
 
 
 class DenseMLP(LayerKind, frozen=True):
+    lora_targets = ("gate_proj", "up_proj", "down_proj")
+    fp8_groups = (("gate_up", "gate", "up", "down"),)
+
     intermediate_size: PositiveInt
     mlp_bias: bool = False
     fused_mlp: bool = False

@@ -12,14 +12,17 @@ from typing import NamedTuple
 from bridge.errors import UserError, some_of
 from bridge.models.architecture import Architecture
 from bridge.models.layer_kind import LayerParameter
+from bridge.models.layers import KINDS, MIXER_KINDS
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
-PROJECTIONS = (*ATTENTION_PROJECTIONS, "gate_proj", "up_proj", "down_proj")
+PROJECTIONS = tuple(dict.fromkeys(name for kind in KINDS for name in kind.lora_targets))
+MIXER_PROJECTIONS = tuple(dict.fromkeys(name for kind in MIXER_KINDS for name in kind.lora_targets))
 ALL_LINEAR = "all-linear"  # PEFT's word for all of the projections.
 ROUTER = "layers.router.weight"
 ROUTER_BIAS = "layers.router.bias"
+# These are published in float32, as vLLM holds them. Each has the trainer's name and the end of HuggingFace's.
+FLOAT32 = (ROUTER_BIAS, ".e_score_correction_bias")
 
 Shape = tuple[int, ...]
 Index = tuple[int, ...]
@@ -89,12 +92,12 @@ def _module_name(parameter: Parameter) -> str:
 
 
 def adapted_modules(model: Architecture, targets: Collection[str] = PROJECTIONS) -> list[str]:
-    """Return PEFT's names for the LoRA `targets` in this model. In a model with experts, only attention is adapted."""
+    """Return PEFT's names for the LoRA `targets` in this model. With experts, only the mixers are adapted."""
     wanted = set(targets)
     if wanted & {"gate_proj", "up_proj"}:
         wanted.add("gate_up_proj")
     present = {_module_name(parameter) for parameter in model_parameters(model)}
-    allowed = ATTENTION_PROJECTIONS if model.experts else (*PROJECTIONS, "gate_up_proj")
+    allowed = MIXER_PROJECTIONS if model.experts else (*PROJECTIONS, "gate_up_proj")
     return [name for name in allowed if name in wanted and name in present]
 
 
@@ -138,9 +141,9 @@ def tensor_shapes(parameters: list[Parameter]) -> dict[str, Shape]:
 def published_dtype(name: str, dtype: str) -> str:
     """Return the dtype of a parameter or tensor in a model that is published in `dtype`.
 
-    A router's bias stays float32, since rounding it would change which experts are chosen.
+    A few small ones stay float32. Rounding a router's bias, for example, would change which experts are chosen.
     """
-    return "float32" if name == ROUTER_BIAS or name.endswith(".e_score_correction_bias") else dtype
+    return "float32" if name.endswith(FLOAT32) else dtype
 
 
 def is_derived(name: str, tied: bool) -> bool:

@@ -96,7 +96,7 @@ def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> Server
     cache_itemsize = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else itemsize
     cache = arguments.get("kv_cache_memory_bytes") or tokens * layers * 2 * heads * model.head_dim * cache_itemsize
 
-    per_token = 4 * model.hidden_size + 3 * model.intermediate_size // group.tensor_parallel_size
+    per_token = 4 * model.hidden_size + 3 * (model.intermediate_size or 0) // group.tensor_parallel_size
     activations = MIN_SEQUENCES * TOKENS_PER_SEQUENCE * per_token * itemsize
     work = WORKSPACE + activations + sampling_bytes(MIN_SEQUENCES, model.vocab_size)
     reloads = updates and not frozen and not adapter

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Bool, Int
 
-from bridge.models.attention import AttentionSpec
+from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.block_sizes import query_block
 from trainer_jax.parallel.mesh import MESH_AXES
 from trainer_jax.parallel.sharding import laid_out, sharding

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from bridge.models.attention import AttentionSpec
+from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import RESIDUAL, Kernel, Row, pad_axis
 
 # The score of a masked key. It is finite, so that a query which sees nothing in its first blocks gives no NaN.

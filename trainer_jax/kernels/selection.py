@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from bridge.models.architecture import Architecture
-from bridge.models.attention import AttentionSpec
+from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import Kernel, attention_for
 from trainer_jax.kernels.dtypes import with_exact_products
 from trainer_jax.parallel.sharding import batch_rows, place, sharding

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention
 
-from bridge.models.attention import AttentionSpec
+from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import RESIDUAL, Kernel, Row, visible
 
 

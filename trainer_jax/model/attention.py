@@ -2,6 +2,8 @@
 
 from flax import nnx
 
+from bridge.models.attention import GroupedQueryAttention
+from bridge.models.layer_kind import Norm
 from bridge.models.layers import LayerSpec
 from trainer_jax.kernels.attention import Attend, attention_for
 from trainer_jax.model.linear import Hidden, Linear, optional_norm
@@ -11,14 +13,14 @@ from trainer_jax.packing import Microbatch
 
 
 class Attention(nnx.Module):
-    def __init__(self, weights: Weights, layer: LayerSpec, epsilon: float) -> None:
+    def __init__(self, weights: Weights, mixer: GroupedQueryAttention, layer: LayerSpec, norm: Norm) -> None:
         self.query = Linear(weights, "layers.query")
         self.key = Linear(weights, "layers.key")
         self.value = Linear(weights, "layers.value")
         self.output = Linear(weights, "layers.output")
-        self.query_norm = optional_norm(weights, "layers.query_norm", epsilon)
-        self.key_norm = optional_norm(weights, "layers.key_norm", epsilon)
-        self.spec = layer.mixer.kernel_spec(layer.window)
+        self.query_norm = optional_norm(weights, "layers.query_norm", norm)
+        self.key_norm = optional_norm(weights, "layers.key_norm", norm)
+        self.spec = mixer.kernel_spec(layer.window)
         self.rope = layer.rope
 
     def prepare(self, batch: Microbatch, runtime: Runtime) -> tuple[Rotation, Attend]:

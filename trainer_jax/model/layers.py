@@ -8,7 +8,7 @@ from jax import Array
 
 from bridge.models.attention import GroupedQueryAttention
 from bridge.models.experts import Experts
-from bridge.models.layer_kind import LayerKind
+from bridge.models.layer_kind import LayerKind, Norm
 from bridge.models.layers import LayerSpec
 from bridge.models.mlp import DenseMLP
 from trainer_jax.model.attention import Attention
@@ -26,13 +26,13 @@ MLPS: dict[type[LayerKind], Callable[..., Any]] = {DenseMLP: Dense, Experts: Mix
 class Layer(nnx.Module):
     """Stands for all the layers with one spec. It is called with one layer's slice of its stacked weights."""
 
-    def __init__(self, weights: Weights, spec: LayerSpec, epsilon: float) -> None:
-        self.mixer_norm = RMSNorm(weights, "layers.attention_norm", epsilon)
-        self.mixer = MIXERS[type(spec.mixer)](weights, spec, epsilon)
-        self.mixer_output_norm = optional_norm(weights, "layers.attention_output_norm", epsilon)
-        self.mlp_norm = RMSNorm(weights, "layers.mlp_norm", epsilon)
+    def __init__(self, weights: Weights, spec: LayerSpec, norm: Norm) -> None:
+        self.mixer_norm = RMSNorm(weights, "layers.attention_norm", norm)
+        self.mixer = MIXERS[type(spec.mixer)](weights, spec.mixer, spec, norm)
+        self.mixer_output_norm = optional_norm(weights, "layers.attention_output_norm", norm)
+        self.mlp_norm = RMSNorm(weights, "layers.mlp_norm", norm)
         self.mlp = MLPS[type(spec.mlp)](weights, spec.mlp)
-        self.mlp_output_norm = optional_norm(weights, "layers.mlp_output_norm", epsilon)
+        self.mlp_output_norm = optional_norm(weights, "layers.mlp_output_norm", norm)
         self.spec = spec
 
     @property

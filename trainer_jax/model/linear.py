@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float
 
+from bridge.models.layer_kind import Norm
 from trainer_jax.model.precision import project
 from trainer_jax.model.weights import Weights
 
@@ -31,16 +32,18 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, epsilon: float) -> None:
+    def __init__(self, weights: Weights, name: str, norm: Norm) -> None:
         self.weight = weights[f"{name}.weight"]
-        self.epsilon = epsilon
+        self.norm = norm
 
     def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
         x_float32 = x.astype(jnp.float32)
-        normalised = x_float32 * jax.lax.rsqrt(jnp.square(x_float32).mean(-1, keepdims=True) + self.epsilon)
+        normalised = x_float32 * jax.lax.rsqrt(jnp.square(x_float32).mean(-1, keepdims=True) + self.norm.epsilon)
+        if self.norm.zero_centered:  # In bfloat16, 1 + weight would lose most of a small weight.
+            return (normalised * (1 + self.weight[...].astype(jnp.float32))).astype(x.dtype)
         return (normalised.astype(x.dtype) * self.weight[...]).astype(x.dtype)
 
 
-def optional_norm(weights: Weights, name: str, epsilon: float) -> Callable[[Array], Array]:
+def optional_norm(weights: Weights, name: str, norm: Norm) -> Callable[[Array], Array]:
     """Make the norm called `name`, or the identity if `weights` has no such norm."""
-    return RMSNorm(weights, name, epsilon) if f"{name}.weight" in weights else nnx.identity
+    return RMSNorm(weights, name, norm) if f"{name}.weight" in weights else nnx.identity

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from bridge.models.architecture import Architecture
-from bridge.models.names import HEAD, ROUTER, ROUTER_BIAS, adapter_parameters, model_parameters, value_head
+from bridge.models.names import FLOAT32, HEAD, ROUTER, adapter_parameters, model_parameters, value_head
 from trainer_jax.kernels.attention import RESIDUAL
 from trainer_jax.kernels.dtypes import gathered_in
 from trainer_jax.model import head, router
@@ -93,8 +93,8 @@ class Transformer(nnx.Module):
         for spec in dict.fromkeys(architecture.layers):
             number = architecture.layers.index(spec)
             own = {name: weight for name, weight in weights.items() if number in weight.parameter.layers}
-            self.layers.append(Layer(own, spec, architecture.rms_norm_eps))
-        self.final_norm = RMSNorm(weights, "final_norm", architecture.rms_norm_eps)
+            self.layers.append(Layer(own, spec, architecture.norm))
+        self.final_norm = RMSNorm(weights, "final_norm", architecture.norm)
         self.head = weights.get("head.weight")
         self.value_head = weights.get("value_head.weight")
 
@@ -230,7 +230,7 @@ class Transformer(nnx.Module):
             shard = laid_out(array, mesh, *axes)
             return laid_out(shard, mesh, *(None if axis == "embed" else axis for axis in axes))
 
-        return gathered_in(array.dtype if name == ROUTER_BIAS else self.runtime.precision.compute, gather, array)
+        return gathered_in(array.dtype if name.endswith(FLOAT32) else self.runtime.precision.compute, gather, array)
 
     def _as_published(self, weight: Weight, array: Array) -> Array:
         """Round `array`, a part of `weight`, to the values that the servers have.
@@ -238,7 +238,7 @@ class Transformer(nnx.Module):
         A trained weight stays float32, so that its gradient does too. This runs at each use of a weight, so that no
         second copy of the model is kept.
         """
-        if weight.parameter.name == ROUTER_BIAS:
+        if weight.parameter.name.endswith(FLOAT32):
             return array
         if weight.parameter.name == ROUTER and self.freeze_router:
             array = jax.lax.stop_gradient(array)

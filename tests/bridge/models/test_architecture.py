@@ -5,6 +5,7 @@ import transformers
 from bridge.errors import UserError
 from bridge.models.architecture import read_architecture
 from bridge.models.families import FAMILIES
+from bridge.models.families.family import Family
 from bridge.models.names import model_parameters
 
 MINIMAL = {
@@ -17,7 +18,7 @@ MINIMAL = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, row in FAMILIES.items() if isinstance(row, Family)])
 def test_a_field_left_out_has_the_default_of_transformers(family):
     config = MINIMAL | {"model_type": family}
     ours, theirs = read_architecture(config), transformers.AutoConfig.for_model(**config)
@@ -31,7 +32,7 @@ def test_a_field_left_out_has_the_default_of_transformers(family):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*gpt2.*llama, qwen2, qwen3"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*gpt2.*llama, .*qwen2, qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),

@@ -17,7 +17,7 @@ from packaging.version import Version
 from benchmarks.shapes import PUBLISHED
 from bridge.errors import UserError
 from bridge.models.architecture import read_architecture
-from bridge.models.attention import AttentionSpec
+from bridge.models.layer_kind import AttentionSpec
 from tests.support.algorithm_formulas import assert_same
 from tests.support.gradients import policy_gradient
 from tests.support.tiers import repeat
