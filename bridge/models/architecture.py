@@ -27,6 +27,9 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
 }
 
+# Where transformers keeps the language model of a model that also has a vision or audio tower.
+NESTED_PREFIX = "model.language_model."
+
 PARTIAL = "partial_rotary_factor"
 # For each type of RoPE: its required parameters, and its optional ones.
 ROPE_PARAMETERS = {
@@ -54,6 +57,8 @@ class Architecture(_SharedFields, frozen=True):
     layers: tuple[LayerSpec, ...]
     zero_centered_norms: bool = False
     """Norms multiply by 1 + weight."""
+    prefix: str = "model."
+    """How the names of its tensors begin, apart from the head's. It is `NESTED_PREFIX` in a model with a tower."""
 
     @property
     def norm(self) -> Norm:
@@ -100,7 +105,7 @@ class Architecture(_SharedFields, frozen=True):
         for layer in self.layers:
             for field, value in layer.summary().items():
                 by_field[field].append(value)
-        fields = self.model_dump(exclude={"layers"}) | {"mlp_bias": False, "fused_mlp": False, "experts": None}
+        fields = self.model_dump(exclude={"layers", "prefix"}) | {"mlp_bias": False, "fused_mlp": False, "experts": None}
         for field, values in by_field.items():
             fields[field] = values[0] if all(value == values[0] for value in values) else values
         if self.experts:
@@ -195,7 +200,7 @@ def read_architecture(config: Config) -> Architecture:
     if (config.get("architectures") or [family.model_class]) != [family.model_class]:
         raise _unsupported("architectures", config["architectures"], family.model_class)
     if isinstance(family, Nested):
-        return read_architecture(text_config(config))
+        return read_architecture(text_config(config)).model_copy(update={"prefix": NESTED_PREFIX})
     _check_supported(config, family)
     fields = _with_defaults(config, family)
     try:

@@ -83,7 +83,12 @@ def model_parameters(model: Architecture) -> list[Parameter]:
     parameters = [embedding, *_stacked_parameters(model), final_norm]
     if not model.tie_word_embeddings:
         parameters.append(embedding._replace(name="head.weight", pattern=HEAD))
-    return parameters
+    return [parameter._replace(pattern=prefixed(parameter.pattern, model)) for parameter in parameters]
+
+
+def prefixed(name: str, model: Architecture) -> str:
+    """Return the name that a tensor or module has in `model`, given its name in a model without a tower."""
+    return model.prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
 
 def _module_name(parameter: Parameter) -> str:
