@@ -23,6 +23,10 @@ from trainer_jax.kernels.attention import RESIDUAL, Kernel, Row, pad_axis
 MASKED = -1e30
 # How much of a block of keys a block of queries sees.
 ALL_SEEN, SOME_SEEN, NONE_SEEN = 0, 1, 2
+# A `Tiling` is meant for heads of up to this width.
+USUAL_WIDTH = 128
+# Triton multiplies no matrices with a shorter side.
+LEAST_BLOCK = 16
 
 
 class Tiling(NamedTuple):
@@ -33,6 +37,13 @@ class Tiling(NamedTuple):
     warps: int = 8
     stages: int = 3
     interpret: bool = False
+
+    def for_width(self, width: int) -> "Tiling":
+        """Shorten the blocks for wider heads than usual, so that they take no more shared memory."""
+        if width <= USUAL_WIDTH:
+            return self
+        held, looped = (max(size * USUAL_WIDTH // width, LEAST_BLOCK) for size in (self.held, self.looped))
+        return self._replace(held=held, looped=looped)
 
 
 class Visits(NamedTuple):
@@ -45,10 +56,22 @@ class Visits(NamedTuple):
     ends: Any
     columns: Any
     """The queries' places in the row."""
+    positions: Any
+    """The keys' positions in their sequences, or None without a window."""
+    window_starts: Any
+    """The first position in each query's window, or None without a window."""
 
 
-def visits(tiling: Tiling, ends: Array, columns: Array) -> tuple[Visits, Visits]:
-    """Plan the visits of the kernels that hold queries, and of the kernel that holds keys."""
+def visits(tiling: Tiling, row: Row, window: int | None) -> tuple[Visits, Visits]:
+    """Plan the visits of the kernels that hold queries, and of the kernel that holds keys.
+
+    With a window, a block in which one sequence or response ends and the next begins may get needless visits.
+    """
+    ends, columns = row.ends, row.columns
+    positions = window_starts = None
+    if window is not None:
+        positions = row.positions
+        window_starts = positions.at[columns].get(mode="clip") - (window - 1)
 
     def visibility(queries: int, keys: int) -> Array:
         """Classify each pair of blocks of these sizes, as [query blocks, key blocks]."""
@@ -58,11 +81,16 @@ def visits(tiling: Tiling, ends: Array, columns: Array) -> tuple[Visits, Visits]
         block_ends = ends.reshape(-1, keys)
         some_seen = (first_key <= last_query) & (first_query < block_ends.max(1))
         all_seen = (first_key + keys - 1 <= first_query) & (last_query < block_ends.min(1))
+        if positions is not None and window_starts is not None:
+            block_positions = positions.reshape(-1, keys)
+            block_starts = window_starts.reshape(-1, queries)
+            some_seen &= block_starts.min(1, keepdims=True) <= block_positions.max(1)
+            all_seen &= block_starts.max(1, keepdims=True) <= block_positions.min(1)
         return jnp.where(all_seen, ALL_SEEN, jnp.where(some_seen, SOME_SEEN, NONE_SEEN))
 
     def ordered(seen: Array) -> Visits:
         counts = jnp.stack([(seen == ALL_SEEN).sum(1), (seen != NONE_SEEN).sum(1)], 1)
-        return Visits(jnp.argsort(seen, 1), counts, ends, columns)
+        return Visits(jnp.argsort(seen, 1), counts, ends, columns, positions, window_starts)
 
     return ordered(visibility(tiling.held, tiling.looped)), ordered(visibility(tiling.looped, tiling.held).T)
 
@@ -87,10 +115,15 @@ def _mask(scores: Array, plan: Visits, queries: Any, keys: Any, keys_first: bool
     query = jnp.expand_dims(plan.columns[queries], key_axis)
     key = jnp.expand_dims(keys.start + jnp.arange(keys.size), query_axis)
     end = jnp.expand_dims(plan.ends[keys], query_axis)
-    return jnp.where((key <= query) & (query < end), scores, MASKED)
+    seen = (key <= query) & (query < end)
+    if plan.positions is not None:
+        window_start = jnp.expand_dims(plan.window_starts[queries], key_axis)
+        seen &= window_start <= jnp.expand_dims(plan.positions[keys], query_axis)
+    return jnp.where(seen, scores, MASKED)
 
 
-def _forward(tiling: Tiling, scale: float, plan: Visits, q: Any, k: Any, v: Any, out: Any, log_total: Any) -> None:
+def _forward(tiling: Tiling, scale: float, plan: Visits, *refs: Any) -> None:
+    q, k, v, sinks, out, log_total = refs
     block, head = pl.program_id(0), pl.program_id(1)
     held = pl.ds(block * tiling.held, tiling.held)
     key_head = jax.lax.div(head, q.shape[1] // k.shape[1])
@@ -107,7 +140,10 @@ def _forward(tiling: Tiling, scale: float, plan: Visits, q: Any, k: Any, v: Any,
         output = output * rescale[:, None] + _dot(weights.astype(v.dtype), v[keys, key_head, :])
         return output, new_maximum, total * rescale + weights.sum(1)
 
-    start = jnp.zeros(query.shape, jnp.float32), jnp.full(tiling.held, MASKED), jnp.zeros(tiling.held)
+    maximum, total = jnp.full(tiling.held, MASKED), jnp.zeros(tiling.held)
+    if sinks is not None:  # A sink is a first key whose value is zero.
+        maximum, total = jnp.full(tiling.held, sinks[head] * math.log2(math.e)), jnp.ones(tiling.held)
+    start = jnp.zeros(query.shape, jnp.float32), maximum, total
     output, maximum, total = _loop(plan, block, tiling.looped, step, start)
     out[held, head, :] = (output / total[:, None]).astype(out.dtype)
     log_total[head, held] = maximum + jnp.log2(total)
@@ -175,40 +211,50 @@ def _launch(kernel: Callable[..., None], tiling: Tiling, scale: float, *outputs:
     )
 
 
-def _attend(tiling: Tiling, scale: float, plans: Any, q: Array, k: Array, v: Array) -> tuple[Array, Any]:
+def _attend(
+    tiling: Tiling, scale: float, plans: Any, q: Array, k: Array, v: Array, sinks: Array | None
+) -> tuple[Array, Any]:
     totals = jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
-    results = _launch(_forward, tiling, scale, q, totals)(plans[0], q, k, v)
+    results = _launch(_forward, tiling, scale, q, totals)(plans[0], q, k, v, sinks)
     out, log_total = (checkpoint_name(each, RESIDUAL) for each in results)
-    return out, (plans, q, k, v, out, log_total)
+    return out, (plans, q, k, v, sinks, out, log_total)
 
 
 def _backward(tiling: Tiling, scale: float, saved: Any, d_out: Array) -> tuple[Array | None, ...]:
-    plans, q, k, v, out, log_total = saved
+    plans, q, k, v, sinks, out, log_total = saved
     delta = (out.astype(jnp.float32) * d_out).sum(-1).T
     inputs = q, k, v, d_out, log_total, delta
     [d_q] = _launch(_query_gradient, tiling, scale, q)(plans[0], *inputs)
     d_k, d_v = _launch(_key_gradients, tiling, scale, k, v)(plans[1], *inputs)
-    return None, d_q, d_k, d_v
+    d_sinks = None
+    if sinks is not None:
+        probabilities = jnp.exp2(sinks[:, None] * math.log2(math.e) - log_total)
+        d_sinks = -(probabilities * delta).sum(1)
+    return None, d_q, d_k, d_v, d_sinks
 
 
 _differentiable = jax.custom_vjp(lambda *inputs: _attend(*inputs)[0], nondiff_argnums=(0, 1))
 _differentiable.defvjp(_attend, _backward)
 
 
+def _padded_width(spec: AttentionSpec) -> int:
+    """Return the one width that the kernels use for keys and values. The sides of Triton's arrays are powers of two."""
+    return pl.next_power_of_2(max(spec.key_width, spec.value_width))
+
+
 def flash(tiling: Tiling) -> Kernel:
-    """Make the kernel with this tiling. It refuses windows and sinks."""
+    """Make the kernel with this tiling."""
 
     def plan(spec: AttentionSpec, row: Row) -> tuple[Visits, Visits]:
-        if spec.window is not None:
-            raise NotImplementedError("it does not support a sliding window")
-        if spec.sinks:
-            raise NotImplementedError("it does not support attention sinks")
-        return visits(tiling, row.ends, row.columns)
+        return visits(tiling.for_width(_padded_width(spec)), row, spec.window)
 
-    def attend(spec: AttentionSpec, plans: Any, query: Array, key: Array, value: Array) -> Array:
-        # The kernels have one width for keys and values, and Triton's arrays have sides that are powers of two.
-        width = pl.next_power_of_2(max(spec.key_width, spec.value_width))
+    def attend(
+        spec: AttentionSpec, plans: Any, query: Array, key: Array, value: Array, sinks: Array | None = None
+    ) -> Array:
+        width = _padded_width(spec)
         padded = [pad_axis(each, -1, width) for each in (query, key, value)]
-        return _differentiable(tiling, spec.scale, plans, *padded)[..., : spec.value_width]
+        sinks = None if sinks is None else sinks.astype(jnp.float32)
+        output = _differentiable(tiling.for_width(width), spec.scale, plans, *padded, sinks)
+        return output[..., : spec.value_width]
 
     return Kernel(f"flash attention with blocks of {tiling.held} in {tiling.stages} stages", tiling.held, plan, attend)

@@ -21,7 +21,7 @@ from bridge.models.layer_kind import AttentionSpec
 from tests.support.algorithm_formulas import assert_same
 from tests.support.gradients import policy_gradient
 from tests.support.tiers import repeat
-from trainer_jax.kernels.attention import attention_for, blockwise
+from trainer_jax.kernels.attention import Row, attention_for, blockwise
 from trainer_jax.kernels.flash import Tiling, flash, visits
 from trainer_jax.kernels.selection import TOLERANCE, choose, deviation, first_correct, kernels_for
 from trainer_jax.kernels.splash import splash
@@ -99,7 +99,10 @@ FULL_SPEC = AttentionSpec(query_heads=4, key_heads=2, key_width=24, value_width=
         ("plain", FULL_SPEC),
         ("plain in blocks", FULL_SPEC._replace(value_width=40)),
         pytest.param("splash", FULL_SPEC, marks=pytest.mark.slow),
-        ("flash", FULL_SPEC._replace(value_width=40, window=None, sinks=False)),
+        ("flash", FULL_SPEC._replace(value_width=40)),
+        repeat("flash", FULL_SPEC._replace(value_width=160, window=70, sinks=False)),
+        repeat("flash", FULL_SPEC._replace(window=None)),
+        repeat("flash", FULL_SPEC._replace(window=1, sinks=False)),
     ],
 )
 def test_scale_window_sinks_and_value_width_follow_their_definition(name, spec):
@@ -134,15 +137,6 @@ def test_sinks_must_be_given_if_the_spec_has_them():
         attend(np.ones((1, 8, 4, 24)), np.ones((1, 8, 2, 24)), np.ones((1, 8, 2, 16)))
 
 
-@pytest.mark.parametrize(
-    ("feature", "named"), [({"window": 9}, "a sliding window"), ({"sinks": True}, "attention sinks")]
-)
-def test_flash_refuses_by_name_what_it_cannot_compute(feature, named):
-    batch, _ = packed([(2, [2])], 1, 8)
-    with pytest.raises(NotImplementedError, match=named):
-        attention_for(LARGE._replace(**feature), batch.ends, batch.positions, mesh_of(), KERNELS["flash"])
-
-
 @pytest.mark.slow
 def test_a_kernel_is_checked_on_every_layers_spec_even_if_the_window_is_long():
     last = SMALL.layers[-1].model_copy(update={"window": 4096})
@@ -162,16 +156,30 @@ LENGTHS = st.integers(1, 10)
 @given(st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=3)), min_size=1, max_size=3), st.booleans())
 def test_flash_visits_exactly_the_blocks_that_hold_something_and_masks_those_that_need_it(groups, second_half):
     batch, sequences = packed(groups, 1, 128)
-    [ends] = batch.ends
     seen, columns = np.eye(128, dtype=bool), np.arange(64) + 64 * second_half
     for _, own in sequences:
         seen[np.ix_(own, own)] |= np.tri(len(own), dtype=bool)
-    plans = jax.jit(visits, static_argnums=0)(Tiling(8, 4), ends, columns)
+    plans = jax.jit(visits, static_argnums=(0, 2))(Tiling(8, 4), Row(batch.ends[0], batch.positions[0], columns), None)
     for plan, mask in zip(jax.device_get(plans), (seen[columns], seen[columns].T), strict=True):
         blocks = mask.reshape(len(mask) // 8, 8, -1, 4).swapaxes(1, 2)
         for row, order, (whole, some) in zip(blocks, plan.order, plan.counts, strict=True):
             assert sorted(order[:whole]) == np.flatnonzero(row.all((1, 2))).tolist()
             assert sorted(order[:some]) == np.flatnonzero(row.any((1, 2))).tolist()
+
+
+@pytest.mark.parametrize("window", [1, 5, 12, 13, 30])
+def test_flash_skips_the_blocks_outside_a_window_that_counts_positions(window):
+    batch, sequences = packed([(41, [48, 40])], 1, 128)  # No block holds parts of two responses.
+    seen = np.zeros((128, 128), bool)
+    for _, own in sequences:
+        seen[np.ix_(own, own)] |= np.tri(len(own), dtype=bool) & ~np.tri(len(own), k=-window, dtype=bool)
+    row = Row(batch.ends[0], batch.positions[0], np.arange(128))
+    plans = jax.jit(visits, static_argnums=(0, 2))(Tiling(8, 4), row, window)
+    for plan, mask in zip(jax.device_get(plans), (seen, seen.T), strict=True):
+        blocks = mask.reshape(16, 8, -1, 4).swapaxes(1, 2)
+        for held, order, (whole, some) in zip(blocks, plan.order, plan.counts, strict=True):
+            assert sorted(order[:whole]) == np.flatnonzero(held.all((1, 2))).tolist()
+            assert sorted(order[:some]) == np.flatnonzero(held.any((1, 2))).tolist()
 
 
 @pytest.mark.slow
@@ -216,6 +224,18 @@ def test_each_platforms_kernel_lowers_for_it_on_a_mesh(platform, target):
     gradient = jax.grad(lambda ends, *inputs: attention_for(LARGE, ends, ends, mesh, kernel)(*inputs).sum(), (1, 2, 3))
     traced = jax.jit(gradient).trace(jax.ShapeDtypeStruct((2, 4096), "int32"), *inputs)
     assert traced.lower(lowering_platforms=(platform,)).as_text().count(target) == 3
+
+
+def test_flash_lowers_for_a_gpu_with_a_window_sinks_and_wide_heads():
+    spec = LARGE._replace(key_width=512, value_width=512, window=1024, sinks=True)
+    inputs = [jax.ShapeDtypeStruct((1, 4096, heads, 512), "bfloat16") for heads in (16, 8, 8)]
+    inputs.append(jax.ShapeDtypeStruct((16,), "bfloat16"))
+
+    def total(ends, *inputs):
+        return attention_for(spec, ends, ends, mesh_of(), kernels_for("gpu")[0])(*inputs).sum()
+
+    traced = jax.jit(jax.grad(total, (1, 2, 3, 4))).trace(jax.ShapeDtypeStruct((1, 4096), "int32"), *inputs)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 3
 
 
 @pytest.fixture
