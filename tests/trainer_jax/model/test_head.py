@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,44 @@ def test_values_and_gradients_are_torchs_at_the_wanted_tokens(shape, share):
     theirs = scores.detach(), *torch.autograd.grad(scores, inputs, torch.tensor(given))
     for found, expected in zip(ours(head, hidden), theirs, strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "cap"), [((1, 1, 1, 1), 3.0), ((1, 2, 2, 2), None)])
+def test_values_and_gradients_are_torchs_over_the_kept_tokens(shape, cap):
+    random, how = np.random.default_rng(0), Scoring(arrange(MeshShape(*shape), jax.devices()), 0.6, True, cap)
+    head, hidden, given = (random.normal(size=size).astype("float32") for size in ((50, 8), (2, 46, 8), (2, 2, 46)))
+    order, counts = random.random((2, 46, 50)).argsort(), random.integers(7, size=(2, 46, 1))
+    targets, wanted = order[..., 0], random.random((2, 46)) < 0.7
+    kept = np.where(np.arange(6) < counts, order[..., :6], -1)
+
+    @jax.jit
+    def ours(*inputs):
+        scores, backward = jax.vjp(lambda *inputs: jnp.stack(log_probs(how, *inputs, targets, wanted, kept)), *inputs)
+        return scores, *backward(given)
+
+    inputs = [torch.tensor(each, requires_grad=True) for each in (head, hidden)]
+    logits = inputs[1] @ inputs[0].T
+    logits = cap * torch.tanh(logits / cap) if cap else logits
+    is_excluded = torch.tensor((order.argsort() >= counts) & (counts > 0))
+    choice = torch.distributions.Categorical(logits=logits.masked_fill(is_excluded, -1e4) / 0.6)
+    scores = torch.stack([choice.log_prob(torch.tensor(targets)), choice.entropy()]) * torch.tensor(wanted)
+    theirs = scores.detach(), *torch.autograd.grad(scores, inputs, torch.tensor(given))
+    for found, expected in zip(ours(head, hidden), theirs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_no_device_holds_a_mask_of_the_whole_vocabulary():
+    how = Scoring(arrange(MeshShape(1, 2, 2, 2), jax.devices()), 1, False)
+    shapes = [
+        ((998, 8), "float32"),
+        ((2, 64, 8), "float32"),
+        ((2, 64), "int32"),
+        ((2, 64), bool),
+        ((2, 64, 6), "int32"),
+    ]
+    gradient = jax.grad(lambda *inputs: log_probs(how, *inputs)[0].sum(), 1)
+    program = jax.jit(gradient).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes)).compile().as_text()
+    assert set(re.findall(r"pred\[[\d,]*(499|998)\]", program)) == {"499"}
 
 
 def test_the_head_runs_as_many_chunks_as_hold_the_wanted_tokens(monkeypatch):
