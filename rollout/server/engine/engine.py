@@ -64,6 +64,8 @@ class Engine:
         if on_cpu:
             # The kernels run many small operations. Beside a busy trainer, a second thread only slows them down.
             os.environ.setdefault("OMP_NUM_THREADS", "1")
+            # A CPU's latent cache has no prefix caching, which routing replay needs. Whole keys and values have it.
+            os.environ.setdefault("VLLM_MLA_DISABLE", "1")
             keep_freed_memory()
             if type(current_platform).__module__.startswith("vllm."):
                 # vLLM's own CPU build has blocks of 128 tokens, and the prefix cache shares only whole blocks.
