@@ -1,6 +1,7 @@
 """A mixture of experts, which takes the place of a layer's dense MLP."""
 
 import math
+from operator import not_
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -43,6 +44,9 @@ class Experts(LayerKind, frozen=True):
     """HuggingFace's name for the module that holds the router and the experts."""
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     """HuggingFace's names for an expert's gate, up and down projections."""
+    # A summary lists the fields below only where they are set, so that it equals that of a release without them.
+    gated_shared_size: NonNegativeInt = Field(0, exclude_if=not_)
+    """The size of Qwen's shared expert, whose output is multiplied by the sigmoid of a gate of its own."""
 
     @model_validator(mode="after")
     def _can_choose(self) -> Self:
@@ -52,6 +56,11 @@ class Experts(LayerKind, frozen=True):
         if self.per_token > choices:
             raise ValueError(f"a token cannot choose {self.per_token} of {choices} experts")
         return self
+
+    @property
+    def shared_size(self) -> int:
+        """The intermediate features of the one MLP that holds the shared experts. Without any, it is zero."""
+        return self.gated_shared_size or self.shared * self.size
 
     def parameters(self, hidden_size: int) -> list[LayerParameter]:
         gate, up, down = self.projections
@@ -69,16 +78,22 @@ class Experts(LayerKind, frozen=True):
         parameters += linear("experts.up", f"{module}.{up}", experts | expert_mlp, expert_embed)
         parameters += linear("experts.down", f"{module}.{down}", experts | expert_embed, expert_mlp)
 
-        if self.shared:
-            module = f"{self.block}.shared_experts"
-            shared_mlp = {"shared_mlp": self.shared * self.size}
+        if self.shared_size:
+            module = f"{self.block}.shared_expert" if self.gated_shared_size else f"{self.block}.shared_experts"
+            shared_mlp = {"shared_mlp": self.shared_size}
             parameters += linear("shared.gate", f"{module}.{gate}", shared_mlp, embed)
             parameters += linear("shared.up", f"{module}.{up}", shared_mlp, embed)
             parameters += linear("shared.down", f"{module}.{down}", embed, shared_mlp)
+        if self.gated_shared_size:
+            parameters += linear("shared_gate", f"{self.block}.shared_expert_gate", {"gate": 1}, embed)
         return parameters
 
     def divisible_sizes(self) -> dict[str, tuple[str, int]]:
-        return {"experts": ("the number of experts", self.count), "expert_mlp": ("the experts' size", self.size)}
+        return {
+            "experts": ("the number of experts", self.count),
+            "expert_mlp": ("the experts' size", self.size),
+            "shared_mlp": ("the shared experts' size", self.shared_size),
+        }
 
     def footprint(self, work: Workload) -> Footprint:
         """Estimate its memory. The routed experts keep nothing for the backward pass, so all of theirs is temporary."""
@@ -95,7 +110,7 @@ class Experts(LayerKind, frozen=True):
         weights = 3 * self.count // work.expert_devices * size * work.hidden_size
         float32_sums = 3 * pooled_tokens * work.hidden_size
         routed = work.itemsize * (activations + weights * weight_copies) + 4 * float32_sums
-        shared = gated_mlp_footprint(self.shared * self.size, work)
+        shared = gated_mlp_footprint(self.shared_size, work)
         return shared._replace(temporary=shared.temporary + routed)
 
     def summary(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The forward pass of a mixture of experts."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -7,7 +8,7 @@ from jax import Array
 from bridge.models.experts import Experts
 from bridge.models.names import ROUTER, ROUTER_BIAS
 from trainer_jax.kernels.experts import grouped_mlp_for, run_experts
-from trainer_jax.model.linear import Hidden
+from trainer_jax.model.linear import Hidden, Linear
 from trainer_jax.model.mlp import GatedMLP
 from trainer_jax.model.router import route, usage
 from trainer_jax.model.weights import Runtime, Weights
@@ -23,7 +24,8 @@ class MixtureOfExperts(nnx.Module):
         self.gate = weights["layers.experts.gate.weight"]
         self.up = weights["layers.experts.up.weight"]
         self.down = weights["layers.experts.down.weight"]
-        self.shared = GatedMLP(weights, "layers.shared") if spec.shared else None
+        self.shared = GatedMLP(weights, "layers.shared") if spec.shared_size else None
+        self.shared_gate = Linear(weights, "layers.shared_gate") if spec.gated_shared_size else None
         self.spec = spec
 
     def __call__(self, x: Hidden, batch: Microbatch, runtime: Runtime) -> tuple[Hidden, dict[str, Array]]:
@@ -40,5 +42,6 @@ class MixtureOfExperts(nnx.Module):
         weights = self.gate[...], self.up[...], self.down[...]
         y = run_experts(x, chosen, routes.gates, weights, runtime.mesh, grouped_mlp_for(runtime.platform))
         if self.shared is not None:
-            y += self.shared(x)
+            shared = self.shared(x)
+            y += shared if self.shared_gate is None else shared * jax.nn.sigmoid(self.shared_gate(x))
         return y, usage(routes, mask, batch.columns.get("weight", mask))
