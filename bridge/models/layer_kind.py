@@ -3,6 +3,7 @@
 Its forward pass is the module of the same file name in `trainer_jax.model`.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -35,6 +36,14 @@ class AttentionSpec(NamedTuple):
     """A query sees only the last `window` positions of its sequence, its own included."""
     sinks: bool = False
     """Each query head has a learned logit that joins the softmax and has no value."""
+
+
+class RotaryFeatures(NamedTuple):
+    """Which outputs of a projection or a norm go to RoPE: of every `period` features, `width` from `start` on."""
+
+    period: int
+    start: int
+    width: int
 
 
 class Norm(NamedTuple):
@@ -105,6 +114,20 @@ class Mixer(LayerKind, frozen=True):
     def kernel_spec(self, window: int | None) -> AttentionSpec | None:
         """Return what an attention kernel must compute for it, or None if it needs no such kernel."""
         return None
+
+    def cache_bytes(self, tokens: int, tensor_devices: int, itemsize: int) -> int:
+        """Return what a server caches on each GPU for a sequence of `tokens`, if a value takes `itemsize` bytes.
+
+        By default that is each token's keys and values, as the attention kernel takes them.
+        """
+        if (spec := self.kernel_spec(None)) is None:
+            raise NotImplementedError(f"{type(self).__name__} must say what a server caches for it.")
+        heads = math.ceil(spec.key_heads / tensor_devices)
+        return tokens * heads * (spec.key_width + spec.value_width) * itemsize
+
+    def rotary_features(self) -> dict[str, RotaryFeatures]:
+        """Map each projection or norm whose outputs RoPE rotates, by a name such as `query`, to those outputs."""
+        return {}
 
 
 def linear(
