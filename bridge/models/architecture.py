@@ -105,7 +105,11 @@ class Architecture(_SharedFields, frozen=True):
         for layer in self.layers:
             for field, value in layer.summary().items():
                 by_field[field].append(value)
-        fields = self.model_dump(exclude={"layers", "prefix"}) | {"mlp_bias": False, "fused_mlp": False, "experts": None}
+        fields = self.model_dump(exclude={"layers", "prefix"}) | {
+            "mlp_bias": False,
+            "fused_mlp": False,
+            "experts": None,
+        }
         for field, values in by_field.items():
             fields[field] = values[0] if all(value == values[0] for value in values) else values
         if self.experts:
