@@ -21,6 +21,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder, write_companions
 from bridge.models.architecture import read_architecture
+from bridge.models.rope import Rope
 from bridge.versions import Version
 from rollout.v1.rollout_pb2 import ModelIdentity
 
@@ -36,9 +37,17 @@ def computation(config: Mapping[str, Any]) -> dict[str, Any]:
     fields = read_architecture(config).summary()
     del fields["max_position_embeddings"]
     rope = fields.pop("rope")
-    if rope["rope_type"] == "default":
-        rope["original_max_position_embeddings"] = None  # Unscaled RoPE does not use it.
-    return fields | rope
+    if isinstance(rope, list):  # The layers differ, and some may have no RoPE.
+        by_layer = [_used_by(each) if each else {} for each in rope]
+        return fields | {name: [each.get(name) for each in by_layer] for name in Rope.model_fields}
+    return fields | _used_by(rope or {})
+
+
+def _used_by(rope: dict[str, Any]) -> dict[str, Any]:
+    """Blank the original context length in a RoPE that does not depend on it."""
+    if rope.get("rope_type") in ("llama3", "yarn"):
+        return rope
+    return rope | {"original_max_position_embeddings": None}
 
 
 def _json_in(files: Files, name: str) -> dict[str, Any]:
@@ -83,6 +92,8 @@ def _stop_tokens(config: Mapping[str, Any], files: Files, vocabulary: Mapping[st
     """
     generation = _json_in(files, "generation_config.json") if "generation_config.json" in files else config
     listed = generation.get("eos_token_id")
+    if listed is None and generation is config:
+        listed = (config.get("text_config") or {}).get("eos_token_id")
     tokens = {listed} if isinstance(listed, int) else set(listed or ())
     end = (_json_in(files, "special_tokens_map.json") | _json_in(files, "tokenizer_config.json")).get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
