@@ -70,8 +70,8 @@ class Args(RolloutSettings):
     slime_settings: dict[str, Any] = Field(default_factory=dict)
     """The settings of other sections, by the names that slime has for them."""
 
-    columns: list[str] = Field(default_factory=list)
-    """The columns of the run's task sets, apart from the prompt's."""
+    columns: dict[str, list[str]] = Field(default_factory=dict)
+    """The columns other than the prompt's, by the task set's name. Two sets of one name have those that they share."""
 
     label_columns: dict[str, list[str]] = Field(default_factory=dict)
     """The column that holds the label, by the task set's name. A training set and a held-out set may share a name."""
@@ -100,7 +100,8 @@ class Args(RolloutSettings):
     def add_columns(self, task_set: str, columns: Iterable[str], label_key: str | None) -> None:
         """Record the columns of a task set, which a reward with TRL's parameters gets by name."""
         label = [] if label_key == "" else [label_key or "label"]
-        self.columns = sorted({*self.columns, *columns, *label})
+        own = {*columns, *label}
+        self.columns = self.columns | {task_set: sorted(own.intersection(self.columns.get(task_set, own)))}
         self.label_columns = self.label_columns | {task_set: [*self.label_columns.get(task_set, []), *label]}
 
     @property

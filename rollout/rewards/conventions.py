@@ -30,6 +30,7 @@ class Convention(Enum):
     TRL = auto()
 
 
+VERL_CONVENTIONS = (Convention.VERL, Convention.VERL_BATCH)
 # A function that has one of these parameters follows the convention. A TRL reward may also take a column that has one
 # of verl's names, so TRL comes first.
 MARKERS = {Convention.TRL: TRL_NAMES, Convention.VERL_BATCH: VERL_BATCH_NAMES, Convention.VERL: VERL_NAMES}
@@ -94,21 +95,25 @@ def convention_of(function: Callable[..., Any]) -> Convention:
 def check_parameters(args: Args, path: str, function: Callable[..., Any]) -> None:
     """Raise `UserError` if the reward cannot be called. A TRL reward's columns are checked at each call."""
     convention = convention_of(function)
-    if convention in (Convention.VERL, Convention.VERL_BATCH):
+    if convention in VERL_CONVENTIONS:
         _check_verl(args, path, _parameters_of(function), MARKERS[convention])
-        return
-    if args.reward_kwargs and path == args.custom_rm_path:
-        raise UserError(
-            f"rollout.reward_kwargs is only for rewards with verl's parameters, which {path} does not have. "
-            "Use rollout.plugin_options or functools.partial."
-        )
-    if convention == Convention.SAMPLE:
+    elif convention == Convention.SAMPLE:
         try:
             plugins.check_signature(path, function, "args", "samples" if args.group_rm else "sample")
         except UserError as error:
             raise UserError(
                 f"{error} A reward may also take verl's ({', '.join(VERL_NAMES)}) or TRL's (completions, **kwargs)."
             ) from None
+
+
+def check_reward_kwargs_are_used(args: Args, paths: Collection[str]) -> None:
+    """Raise `UserError` if `rollout.reward_kwargs` would reach none of the run's reward functions, `paths`."""
+    conventions = (convention_of(plugins.load_function(path)) for path in paths)
+    if args.reward_kwargs and not any(each in VERL_CONVENTIONS for each in conventions):
+        raise UserError(
+            "rollout.reward_kwargs is only for rewards with verl's parameters, and this run has none. "
+            "Use rollout.plugin_options or functools.partial."
+        )
 
 
 def _check_verl(args: Args, path: str, parameters: _Parameters, passed: Collection[str]) -> None:
@@ -196,9 +201,11 @@ def _trl_invocation(
         "log_extra": lambda column, values: details.setdefault(column, []).extend(values),
     }
     if missing := parameters.first_missing(keywords):
+        of_set = f" of the set {samples[0].task_set}" if samples[0].task_set else ""
         raise UserError(
-            f"The reward {_name_of(function)} needs the column {missing!r}, but the tasks have only "
-            f"{some_of(map(repr, columns), 10)}.{suggestion(missing, columns)}"
+            f"The reward {_name_of(function)} needs the column {missing!r}, but the tasks{of_set} have only "
+            f"{some_of(map(repr, columns), 10)}.{suggestion(missing, columns)} If only some sets have the column, "
+            "give the parameter a default, or give each set its own custom_rm_path."
         )
 
     def read(returned: Any) -> list[dict[str, Any]]:
@@ -216,13 +223,14 @@ def _trl_invocation(
 
 
 def _columns(args: Args, samples: list[Sample]) -> dict[str, list[Any]]:
-    """Return each column of the run's tasks as a list. A row that has no value in a column gets None."""
+    """Return each column of the samples' task set as a list. A row that has no value in a column gets None."""
     rows = []
     for sample in samples:
+        empty = dict.fromkeys(args.columns.get(sample.task_set or "", ()))
         labels = dict.fromkeys(args.label_columns.get(sample.task_set or "", ["label"]), sample.label)
         # A column called `metadata` was merged with the others when the tasks were read.
-        rows.append(labels | {"metadata": sample.metadata} | sample.metadata)
-    names = dict.fromkeys([*args.columns, *(name for row in rows for name in row)])
+        rows.append(empty | labels | {"metadata": sample.metadata} | sample.metadata)
+    names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
 

@@ -11,6 +11,7 @@ from rollout import plugins
 from rollout.args import Args
 from rollout.data.settings import SetSettings
 from rollout.episodes.groups import flatten_samples
+from rollout.rewards.conventions import check_reward_kwargs_are_used
 from rollout.rewards.scoring import check_reward
 from rollout.sample import Group, episode_rewards
 
@@ -32,8 +33,10 @@ SOURCE_METHODS = {"get_samples": "n", "add_samples": "groups", "save": "step", "
 def check_plugins(args: Args, sets: Iterable[SetSettings]) -> None:
     """Load every plugin that the settings name, and raise `UserError` if one cannot be called with its arguments."""
     sets = list(sets)
-    for settings in (args, *args.rewards.values(), *sets):
-        check_reward(args, settings.rm_type, settings.custom_rm_path, "rm_type")  # type: ignore[attr-defined]
+    rewards: list[Any] = [args, *args.rewards.values(), *sets]
+    for settings in rewards:
+        check_reward(args, settings.rm_type, settings.custom_rm_path, "rm_type")
+    check_reward_kwargs_are_used(args, [each.custom_rm_path for each in rewards if each.custom_rm_path])
     generate_paths = [args.custom_generate_function_path, *(settings.generate_function_path for settings in sets)]
     path: str | None
     for path in filter(None, generate_paths):

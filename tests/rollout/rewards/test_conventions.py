@@ -87,6 +87,30 @@ def test_trls_reward_gets_the_prompts_the_columns_and_completions_of_the_prompts
     assert {name: call[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize("held_out", ["test", "train"])
+def test_trls_reward_does_not_get_a_column_that_only_another_set_has(named, held_out):
+    def scored(reward):
+        args = Args(custom_rm_path=named(reward), reward_workers=0)
+        args.add_columns("train", ["solution"], "")
+        args.add_columns(held_out, ["answer"], "")
+        return score(args, finished("2", task_set=held_out, metadata={"answer": "2"}))[0]
+
+    with pytest.raises(UserError, match=f"needs the column 'solution', but the tasks of the set {held_out} have only"):
+        scored(lambda completions, solution, **kwargs: [completions == solution])
+    assert "KeyError: 'solution'" in scored(lambda completions, **kwargs: [completions == kwargs["solution"]]).error
+    assert scored(lambda completions, solution=(7,), **kwargs: solution).reward == 7
+
+
+def test_reward_kwargs_must_reach_one_of_the_rewards(named):
+    settings = {"reward_kwargs": {"worth": 7}, "reward_workers": 0}
+    trl = named(lambda completions, **kwargs: [kwargs.get("worth", 1)])
+    for rewards in ({"rm_type": "math"}, {"rewards": {"trl": {"custom_rm_path": trl}}}):
+        with pytest.raises(UserError, match="reward_kwargs is only for rewards with verl's parameters"):
+            check_plugins(Args(**rewards, **settings), [])
+    verl = {"custom_rm_path": named(lambda solution_str, worth: worth)}
+    assert score(Args(custom_rm_path=trl, rewards={"verl": verl}, **settings), finished("a"))[0].total_reward == 8
+
+
 @pytest.mark.parametrize("workers", PLACES)
 def test_none_skips_only_that_trl_reward_and_what_it_logs_does_not_count(plugin, workers, caplog):
     source = """
