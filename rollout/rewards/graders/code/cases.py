@@ -11,11 +11,18 @@ from rollout.rewards.graders.code.runner import SOLUTION_MODULE
 
 FORMS = 'Python code with assert statements, {"inputs": [...], "outputs": [...]}, or [{"input": ..., "output": ...}]'
 # These tests call one function. They compare its results as JSON, which the expected values are written in.
+# In Python, True equals 1, so each truth value is replaced by something that equals only itself.
 CALLS = """
 import json
 from {module} import {name} as function
+def strict(value):
+    if isinstance(value, dict):
+        return dict(zip(value, map(strict, value.values())))
+    if isinstance(value, list):
+        return list(map(strict, value))
+    return ("bool", value) if isinstance(value, bool) else value
 for arguments, accepted in json.loads({cases!r}):
-    assert json.loads(json.dumps(function(*arguments))) in accepted
+    assert strict(json.loads(json.dumps(function(*arguments)))) in strict(accepted)
 """
 
 
@@ -37,7 +44,7 @@ class Script(NamedTuple):
 
 
 def read_tests(label: Any, entry_point: Any = None) -> list[Case] | Script:
-    """Return the tests in a label. `entry_point` names the function to pass to a `check`, as in HumanEval."""
+    """Return the tests in a label. `entry_point` names the reply's function, for tests that do not name it."""
     if isinstance(label, str):
         with suppress(ValueError):
             label = json.loads(label)
@@ -46,7 +53,11 @@ def read_tests(label: Any, entry_point: Any = None) -> list[Case] | Script:
     if isinstance(label, str):
         return _script(label, entry_point)
     if isinstance(label, list) and all(isinstance(each, dict) and {"input", "output"} <= each.keys() for each in label):
-        label = {"inputs": [each["input"] for each in label], "outputs": [each["output"] for each in label]}
+        label = {
+            "inputs": [each["input"] for each in label],
+            "outputs": [each["output"] for each in label],
+            "fn_name": _called_function(label, entry_point),
+        }
     if not (isinstance(label, dict) and all(isinstance(label.get(key), list) for key in ("inputs", "outputs"))):
         raise ValueError(f"The label must be {FORMS}, not {label!r:.100}.")
     inputs = label["inputs"]
@@ -57,6 +68,18 @@ def read_tests(label: Any, entry_point: Any = None) -> list[Case] | Script:
             "and at least one."
         )
     return _calls(label["fn_name"], inputs, outputs) if label.get("fn_name") else _cases(inputs, outputs)
+
+
+def _called_function(cases: list[dict[str, Any]], entry_point: Any) -> str | None:
+    """Return the function that cases in LiveCodeBench's form call, or None if they are a program's input."""
+    is_call = [each.get("testtype") == "functional" for each in cases]
+    if not any(is_call):
+        return None
+    if not all(is_call):
+        raise ValueError("Some of the tests are functional and others are not. A task can have only one kind.")
+    metadata = cases[0].get("metadata")
+    name = metadata.get("func_name") if isinstance(metadata, dict) else None
+    return _function_name(name or entry_point, "The tests are functional, so the column func_name or entry_point")
 
 
 def _text(value: Any) -> str:

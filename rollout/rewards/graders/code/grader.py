@@ -4,6 +4,7 @@ The verdict never rests on what the reply's process says about itself. Its answe
 """
 
 import re
+import signal
 import textwrap
 from functools import cache
 from typing import Any
@@ -18,6 +19,8 @@ from rollout.rewards.graders.thoughts import final_reply
 from rollout.sample import Sample
 
 PASSED = "passed"
+# Linux kills a process that has used up its CPU time. bubblewrap reports a signal as a shell does.
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 PYTHON_TAGS = ("python", "python3", "py")
 _BLOCK = re.compile(r"```(?P<tag>[\w+#-]*)[ \t\r]*\n(?P<code>.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 
@@ -40,7 +43,7 @@ def _run_case(limits: Limits, program: str, case: Case) -> str:
         output = running.output()
     if output is None:
         return "too much output"
-    if status is None:
+    if status is None or status in KILLED:
         return "out of time"
     if status:
         return f"exit status {status}"
@@ -99,16 +102,21 @@ def check_sandbox(args: Args) -> None:
         ) from None
 
 
+def _entry_point(sample: Sample) -> Any:
+    """Return the name of the function to test, from HumanEval's column or LiveCodeBench's."""
+    return sample.metadata.get("entry_point") or sample.metadata.get("func_name")
+
+
 def known_solutions(sample: Sample) -> list[str]:
     """Check the sample's tests, and return a program for `tandem check` to try: its `solution` column, if any."""
-    read_tests(sample.label, sample.metadata.get("entry_point"))
+    read_tests(sample.label, _entry_point(sample))
     return [program_in(str(sample.metadata.get("solution") or "pass"))]
 
 
 async def code(args: Args, sample: Sample) -> float:
     """Score 1 if the reply's program passes all of the task's tests, and otherwise 0."""
     program = program_in(final_reply(sample, args.tokenizer))
-    entry_point = sample.metadata.get("entry_point")
+    entry_point = _entry_point(sample)
     verdict = await workers.call(judge, _limits(args), program, sample.label, entry_point, most=args.reward_workers)
     sample.metadata = sample.metadata | {"code_verdict": verdict}
     return float(verdict == PASSED)

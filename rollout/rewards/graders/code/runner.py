@@ -81,7 +81,9 @@ def run_solution(job: dict[str, Any]) -> None:
     variables = _execute(job["source"], SOLUTION_MODULE, {name: getattr(typing, name) for name in typing.__all__})
     for line in calls:
         name, arguments, keywords = decode(json.loads(line))
-        function = variables[name] if name in variables else getattr(variables["Solution"](), name)
+        # The method comes first, since `from heapq import *` or the like may also define its name.
+        is_method = hasattr(variables.get("Solution"), name)
+        function = getattr(variables["Solution"](), name) if is_method else variables[name]
         try:
             result = function(*arguments, **keywords)
         except Exception as error:

@@ -17,6 +17,10 @@ from rollout.rewards.scoring import check_reward
 SUMS = {"inputs": ["1 2\n", "20 22\n"], "outputs": ["3\n", "42\n"]}
 CALLS = {"fn_name": "add", "inputs": [[1, 2], [20, 22]], "outputs": [3, 42]}
 ASSERTS = ["assert add(1, 2) == 3", "assert abs(add(20, 22) - 42) < 1e-9"]
+FUNCTIONAL = [
+    {"input": "1\n2", "output": "3", "testtype": "functional"},
+    {"input": "20\n22", "output": "42", "testtype": "functional"},
+]
 SAYS_YES = {"inputs": [""], "outputs": ["yes"]}
 ADD = "def add(a, b):\n    return a + b\n"
 READ_AND_ADD = "print(sum(map(int, input().split())))"
@@ -77,6 +81,7 @@ def test_the_program_is_the_last_block_of_python(reply, program):
         (ADD, CALLS | {"outputs": [[3], [42]]}),
         (ADD, CALLS | {"inputs": ["1\n2", "20\n22"], "outputs": ["3", "42"]}),
         ("class Solution:\n    def add(self, a: Optional[int], b):\n        return a + b", CALLS),
+        ("from operator import sub as add\nclass Solution:\n    def add(self, a, b):\n        return a + b", CALLS),
         (f"{ADD}print('noise')\nif __name__ == '__main__':\n    input()", ASSERTS),
         (ADD, "def check(candidate):\n    assert math.isclose(candidate(20, b=22), 42)"),
         (ADD, "from solution import add\ndef test_one(): assert add(1, 2) == 3\ndef test_two(): assert add(2, 2) == 4"),
@@ -87,6 +92,22 @@ def test_the_program_is_the_last_block_of_python(reply, program):
 def test_each_form_of_tests_passes_a_right_program_and_fails_a_wrong_one(program, label):
     wrong = program.replace("a + b", "3").replace("sum(", "3 or sum(")  # It passes only the first test.
     assert [reward(each, label, {"entry_point": "add"}) for each in (program, wrong)] == [1, 0]
+
+
+@sandboxed
+def test_livecodebenchs_functional_tests_call_the_function_that_the_task_names():
+    with_names = [case | {"metadata": {"func_name": "add"}} for case in FUNCTIONAL]
+    assert reward(ADD, with_names) == reward(ADD, json.dumps(FUNCTIONAL), {"func_name": "add"}) == 1
+    assert reward("print(int(input()) + int(input()))", with_names) == 0
+
+
+@sandboxed
+@pytest.mark.parametrize(
+    ("result", "expected", "passes"),
+    [("True", 1, 0), ("[{'a': 0}]", [{"a": False}], 0), ("(1.0, {'a': True})", [1, {"a": True}], 1)],
+)
+def test_a_truth_value_is_not_a_number(result, expected, passes):
+    assert reward(f"def f(): return {result}", {"fn_name": "f", "inputs": [[]], "outputs": [expected]}) == passes
 
 
 @sandboxed
@@ -186,7 +207,8 @@ def test_memory_and_output_are_limited():
 
 @sandboxed
 def test_a_program_that_computes_or_waits_for_too_long_gets_zero(monkeypatch):
-    assert not succeeds("import time\nwhile time.process_time() < 3: pass", code_timeout=1)
+    busy = graded("import time\nwhile time.process_time() < 3: pass\nprint('yes')", SAYS_YES, code_timeout=1)
+    assert (busy.reward, busy.metadata["code_verdict"]) == (0, "test 1: out of time")
     monkeypatch.setattr(grader.sandbox, "WALL_TIME_FACTOR", 0.05)
     waits = "import time; time.sleep(60)"
     verdicts = [grader.judge(grader._limits(Args()), waits, label, None) for label in (SUMS, ASSERTS)]
@@ -227,6 +249,8 @@ def test_without_a_sandbox_the_grader_refuses_unless_told_otherwise(script, tmp_
         ({"inputs": [[[1]]], "outputs": [1]}, "give its fn_name"),
         (CALLS | {"fn_name": "a b"}, "fn_name must be the name"),
         (CALLS | {"inputs": [1, 2]}, "list of arguments"),
+        (FUNCTIONAL, "are functional, so the column func_name"),
+        ([*FUNCTIONAL, {"input": "1", "output": "1", "testtype": "stdin"}], "only one kind"),
         ("def check(candidate):\n    assert candidate()", "entry_point"),
         ("import numpy\nassert add(1, 2)", "import numpy"),
         ("class TestAdd:\n    def test(self):\n        assert add(1, 2)", "TestAdd would not be run"),
