@@ -55,7 +55,8 @@ class DemonstrationSet(PromptSet[S]):
     def __init__(self, name: str, settings: S, args: Args, default_split: str) -> None:
         looks_for_completion = settings.label_key is None and settings.prompt_key != CHAT_COLUMN
         self._completion_columns = COMPLETION_COLUMNS if looks_for_completion else ()
-        super().__init__(name, settings.model_copy(update={"label_key": settings.label_key or ""}), args, default_split)
+        without_default_label = settings.model_copy(update={"label_key": settings.label_key or ""})
+        super().__init__(name, without_default_label, args, default_split, depends_on=self._completion_columns)
 
     def _check_task(self, task: Task) -> int | str:
         return self.measure(task)

@@ -4,6 +4,7 @@ import glob
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from bridge.errors import UserError, some_of
@@ -27,6 +28,17 @@ HELD_OUT = (
 )
 SPLITS = (*HELD_OUT, "train")
 NOTES = re.compile(r"(readme|licen[cs]e)\b.*", re.IGNORECASE)
+
+
+@contextmanager
+def without_notices() -> Iterator[None]:
+    """Do not report the files that are left out during the block."""
+    was_disabled = log.disabled
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 def _words(name: str) -> list[str]:

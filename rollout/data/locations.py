@@ -16,7 +16,7 @@ from xxhash import xxh3_128
 from bridge.errors import UserError, some_of
 from bridge.settings import named_object, names_object
 from rollout.data.files import read_rows, table_rows
-from rollout.data.folders import check_only_split, files_of_glob, files_of_split, has_card, pick_split
+from rollout.data.folders import check_only_split, files_of_glob, files_of_split, has_card, pick_split, without_notices
 from rollout.data.settings import SetSettings, is_hub_name
 from rollout.data.tasks import Columns, Rows
 from rollout.sample import to_json
@@ -65,28 +65,26 @@ def locate(settings: SetSettings, default_split: str, columns: Columns) -> Locat
     )
 
 
-def refuse_globs_of_held_out_files(training: Iterable[SetSettings], held_out: Iterable[SetSettings]) -> None:
-    """Raise `UserError` if a training glob matches a file of a held-out set. Setting `split` allows that."""
-    globs = [(each, path) for each in training if each.split is None for path in each.paths if _is_glob(path)]
-    if not globs:
+def refuse_training_on_held_out_files(training: Iterable[SetSettings], held_out: Iterable[SetSettings]) -> None:
+    """Raise `UserError` if a training glob or folder includes a file of a held-out set. A `split` of "" allows that."""
+    paths = [(each, path) for each in training if each.split != "" for path in each.paths if not Path(path).is_file()]
+    if not paths:
         return
     evaluated = {file for each in held_out for path in each.paths for file in _local_files(each, path, "test")}
-    for settings, path in globs:
+    if not evaluated:
+        return
+    for settings, path in paths:
         if shared := sorted(evaluated.intersection(_local_files(settings, path, "train"))):
             raise UserError(
                 f"{path} would train on {some_of(map(str, shared))}, which a held-out set reads. "
-                'Narrow the glob, or set split to "" to read every match.'
+                'Narrow the path or move those files. To train on them anyway, set split to "".'
             )
 
 
-def _is_glob(path: str) -> bool:
-    return glob.escape(path) != path and not (names_object(path) or Path(path).exists())
-
-
 def _local_files(settings: SetSettings, path: str, default_split: str) -> list[Path]:
-    """Return the files on this host that one path of a set names. Errors are left for when the set is read."""
+    """Return the files on this host that one path of a set names. Errors and warnings wait until the set is read."""
     if not (names_object(path) or is_hub_name(path)):
-        with suppress(UserError):
+        with suppress(UserError), without_notices():
             location = _locate_one(settings.model_copy(update={"path": path}), default_split, Columns())
             return [file.resolve() for file in location.files]
     return []

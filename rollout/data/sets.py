@@ -55,10 +55,11 @@ class PromptSet(Generic[S]):
     """One task set of a run, with the settings and the tokenizer that turn its tasks into samples.
 
     Building it checks every task's length, reward and label, so that mistakes show before the model loads.
-    `default_split` is read unless the settings name another split.
+    `default_split` is read unless the settings name another split. `depends_on` is whatever else a subclass's checks
+    depend on.
     """
 
-    def __init__(self, name: str, settings: S, args: Args, default_split: str) -> None:
+    def __init__(self, name: str, settings: S, args: Args, default_split: str, depends_on: Any = None) -> None:
         self.name = name
         self.settings = settings
         self._args = args
@@ -75,7 +76,7 @@ class PromptSet(Generic[S]):
 
         # The checked tasks are cached, and these two lists are part of the cache's key.
         self._length_inputs = [
-            type(self).__name__,
+            (type(self).__name__, depends_on),
             _tokenizer_digest(args.tokenizer),
             args.tokenizer.chat_template,
             args.chat_template_kwargs,
@@ -214,7 +215,7 @@ class TaskMix:
             if earlier.get(name) != now.get(name):
                 raise UserError(
                     f"The run so far had {earlier.get(name, 'no tasks')} in the set {name}, which now has "
-                    f"{now.get(name, 'none')}. Use a new run_dir, or continue anyway with --data.may-change."
+                    f"{now.get(name, 'none')}. Use a new run_dir, or set data.may_change to continue anyway."
                 )
 
     def recall_weights(self, data: Mapping[str, Any]) -> None:

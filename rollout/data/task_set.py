@@ -15,7 +15,7 @@ from rollout.data.tasks import Columns, Rows, Task, in_normal_form, parse_task, 
 from rollout.sample import to_json
 
 # Part of each cache's key. Raise it whenever the same file would give other tasks, other tokens or other errors.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from bridge.errors import UserError
 from rollout.args import Args
 from rollout.data.demonstrations import DemonstrationSet
-from rollout.data.locations import refuse_globs_of_held_out_files
+from rollout.data.locations import refuse_training_on_held_out_files
 from rollout.data.sets import TaskMix
 from rollout.scheduling.demonstrations import HeldOutLoss
 from rollout.settings import MEMORY
@@ -29,7 +29,7 @@ def read_demonstrations(config: RunConfig, args: Args) -> TaskMix:
     _refuse_other_sources(config)
     if not config.data.all_sets():
         raise UserError("data.path is required.")
-    refuse_globs_of_held_out_files(config.data.all_sets().values(), config.eval.all_sets(config.data).values())
+    refuse_training_on_held_out_files(config.data.all_sets().values(), config.eval.all_sets(config.data).values())
     sets = [DemonstrationSet(name, settings, args, "train") for name, settings in config.data.all_sets().items()]
     return TaskMix(sets, 1, config.data, config.seed)
 

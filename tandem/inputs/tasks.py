@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge.errors import UserError
 from rollout.args import Args
-from rollout.data.locations import refuse_globs_of_held_out_files
+from rollout.data.locations import refuse_training_on_held_out_files
 from rollout.data.sets import PromptSet, TaskMix
 from rollout.episodes.teacher import TEACHER
 from rollout.scheduling.evaluation import Evaluator
@@ -22,7 +22,7 @@ def read_tasks(config: RunConfig, args: Args) -> TaskMix:
     data, rollout = config.data, config.rollout
     if not (data.all_sets() or rollout.data_source_path or rollout.rollout_function_path):
         raise UserError("data.path is required.")
-    refuse_globs_of_held_out_files(config.data.all_sets().values(), config.eval.all_sets(config.data).values())
+    refuse_training_on_held_out_files(config.data.all_sets().values(), config.eval.all_sets(config.data).values())
     sets = [PromptSet(name, settings, args, "train") for name, settings in data.all_sets().items()]
     _check_teacher(config)
     algorithm = config.algorithm.filled()

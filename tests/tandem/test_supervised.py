@@ -101,6 +101,17 @@ def test_rl_does_not_resume_a_supervised_run(project):
     assert contents(project / "run") == before
 
 
+@pytest.mark.parametrize("path", ["*.jsonl", "."])
+def test_a_glob_or_a_folder_may_not_include_the_held_out_chats(project, path):
+    folder = project / "data"
+    folder.mkdir()
+    (project / "chats.jsonl").rename(folder / "a.jsonl")
+    (project / "held_out.jsonl").rename(folder / "b.jsonl")
+    with pytest.raises(UserError, match=r"would train on .*b\.jsonl, which a held-out set reads"):
+        train(project, f"--data.path={folder}/{path}", f"--eval.path={folder}/b.jsonl")
+    assert not (project / "run").exists()
+
+
 def test_check_shows_the_plan_and_the_trained_tokens(project, capsys):
     check.main(*parse(["check", str(project / "config.toml")]))
     printed = capsys.readouterr().out

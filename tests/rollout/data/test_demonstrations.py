@@ -281,3 +281,10 @@ def test_a_file_that_was_checked_for_rl_is_checked_again(tmp_path):
     PromptSet("train", settings, args, "train")
     with pytest.raises(UserError, match="no assistant's message"):
         DemonstrationSet("train", settings, args, "train")
+
+
+def test_rows_that_were_checked_as_whole_chats_are_checked_again_as_prompts_with_completions(read):
+    tokenizer = tokenizer_with("qwen2_5")
+    chats = read(tokenizer, {"prompt": TWO_TURNS, "completion": "Say-three"}, label_key="")
+    with pytest.raises(UserError, match="the row has a completion too"):
+        DemonstrationSet("train", TrainingSet(path=chats.settings.path), Args(tokenizer=tokenizer), "train")

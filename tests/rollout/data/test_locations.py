@@ -11,7 +11,7 @@ import pytest
 
 from bridge.errors import UserError
 from bridge.settings import naming_objects
-from rollout.data.locations import refuse_globs_of_held_out_files
+from rollout.data.locations import refuse_training_on_held_out_files
 from rollout.data.settings import SetSettings
 from rollout.data.task_set import TaskSet
 
@@ -166,6 +166,25 @@ def test_a_training_glob_may_not_match_a_file_of_a_held_out_set(tmp_path, held_o
     write(tmp_path / "aime/2024.jsonl", ROWS[3:])
     evaluated = [SetSettings(path=f"{tmp_path}/{held_out}"), SetSettings(path=f"{tmp_path}/missing.jsonl")]
     with pytest.raises(UserError, match=r"would train on .*aime/2024\.jsonl, which a held-out set reads"):
-        refuse_globs_of_held_out_files([SetSettings(path=f"{tmp_path}/*/*.jsonl")], evaluated)
-    refuse_globs_of_held_out_files([SetSettings(path=f"{tmp_path}/*/*.jsonl", split="")], evaluated)
-    refuse_globs_of_held_out_files([SetSettings(path=f"{tmp_path}/math/*.jsonl")], evaluated)
+        refuse_training_on_held_out_files([SetSettings(path=f"{tmp_path}/*/*.jsonl")], evaluated)
+    refuse_training_on_held_out_files([SetSettings(path=f"{tmp_path}/*/*.jsonl", split="")], evaluated)
+    refuse_training_on_held_out_files([SetSettings(path=f"{tmp_path}/math/*.jsonl")], evaluated)
+
+
+def test_a_training_folder_may_not_hold_a_file_of_a_held_out_set(tmp_path, caplog):
+    for name in ("mixed/math.jsonl", "mixed/aime.jsonl", "split/train.jsonl", "split/test.jsonl"):
+        write(tmp_path / name, ROWS)
+    (tmp_path / "split/notes.txt").write_text("Not tasks.")
+
+    def check(training, held_out, **settings):
+        evaluated = SetSettings(path=f"{tmp_path}/{held_out}")
+        refuse_training_on_held_out_files([SetSettings(path=f"{tmp_path}/{training}", **settings)], [evaluated])
+
+    for held_out in ("mixed/aime.jsonl", "mixed"):
+        with pytest.raises(UserError, match=r"would train on .*aime\.jsonl.* which a held-out set reads"):
+            check("mixed", held_out)
+    with pytest.raises(UserError, match=r"would train on .*test\.jsonl"):
+        check("split", "split", split="test")
+    check("mixed", "mixed/aime.jsonl", split="")
+    check("split", "split")
+    assert not caplog.text  # Reading the sets will name the files that they leave out.

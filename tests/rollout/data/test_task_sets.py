@@ -216,5 +216,5 @@ def test_a_run_of_format_1_resumes_although_its_prompts_have_other_tokens(tmp_pa
     assert drawn == [row for row in stream[2:] if not (limit and row in (0, 1))][:6]
 
     write(file, [*CHANGED_ROWS[:-1], {"prompt": "Another"}])
-    with pytest.raises(UserError, match="may-change"):
+    with pytest.raises(UserError, match=r"set data\.may_change"):
         resume(mixture_of([prompt_set(file, max_prompt_tokens=limit)]), state, 1)
