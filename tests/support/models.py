@@ -35,6 +35,9 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_fac
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 128}
 EXPERTS = {"num_hidden_layers": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+# transformers gives the latents' norms an epsilon of 1e-6, whatever the config says.
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8}
+LATENT |= EXPERTS | {"rms_norm_eps": 1e-6, "first_k_dense_replace": 1, "n_routed_experts": 8, "topk_method": "noaux_tc"}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | ORIGINAL}),
@@ -54,6 +57,13 @@ VARIANTS = {
         | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
         | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "rope_parameters": YARN | ORIGINAL},
     ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": None, "v_head_dim": 16, "scoring_func": "sigmoid", "n_group": 4, "topk_group": 2}
+        | {"n_shared_experts": 2, "rope_parameters": YARN | ORIGINAL | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 40, "v_head_dim": 40}),
 }
 # Its matrices are whole blocks of FP8, but for those of the dense layer's MLP.
 BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}

@@ -8,18 +8,23 @@ from jax import Array
 
 from bridge.models.attention import GroupedQueryAttention
 from bridge.models.experts import Experts
+from bridge.models.latent_attention import LatentAttention
 from bridge.models.layer_kind import LayerKind, Norm
 from bridge.models.layers import LayerSpec
 from bridge.models.mlp import DenseMLP
 from trainer_jax.model.attention import Attention
 from trainer_jax.model.experts import MixtureOfExperts
+from trainer_jax.model.latent_attention import MultiHeadLatentAttention
 from trainer_jax.model.linear import Hidden, RMSNorm, optional_norm
 from trainer_jax.model.mlp import Dense
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
 
 # The module that computes each kind of token mixer, and each kind of MLP.
-MIXERS: dict[type[LayerKind], Callable[..., Any]] = {GroupedQueryAttention: Attention}
+MIXERS: dict[type[LayerKind], Callable[..., Any]] = {
+    GroupedQueryAttention: Attention,
+    LatentAttention: MultiHeadLatentAttention,
+}
 MLPS: dict[type[LayerKind], Callable[..., Any]] = {DenseMLP: Dense, Experts: MixtureOfExperts}
 
 

@@ -1,9 +1,10 @@
 """The table of supported families, by `model_type`. Each maker's module says how its configs become layer specs."""
 
-from bridge.models.families import glm, llama, qwen
+from bridge.models.families import deepseek, glm, llama, qwen
 
 FAMILIES = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
     **glm.FAMILIES,
+    **deepseek.FAMILIES,
 }

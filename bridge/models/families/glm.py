@@ -1,6 +1,7 @@
 """Z.ai's GLM families."""
 
-from bridge.models.families.family import NO_WINDOW, Config, Family, Nested, attention, dense, experts
+from bridge.models.families.deepseek import deepseek_mlp
+from bridge.models.families.family import NO_WINDOW, Config, Family, Nested, attention, dense
 from bridge.models.layers import LayerSpec
 
 
@@ -11,21 +12,7 @@ def _glm4(config: Config, number: int) -> LayerSpec:
 
 def _glm4_moe(config: Config, number: int) -> LayerSpec:
     mixer = attention(config, qkv_bias=config.get("attention_bias", False), qk_norm=config.get("use_qk_norm", False))
-    if number < config["first_k_dense_replace"]:
-        return LayerSpec(mixer=mixer, mlp=dense(config), rope=config["rope"])
-    mlp = experts(
-        config,
-        "n_routed_experts",
-        "moe_intermediate_size",
-        scoring="sigmoid",
-        biased=True,
-        groups=config["n_group"],
-        groups_kept=config["topk_group"],
-        normalise=config["norm_topk_prob"],
-        scale=config["routed_scaling_factor"],
-        shared=config["n_shared_experts"],
-    )
-    return LayerSpec(mixer=mixer, mlp=mlp, rope=config["rope"])
+    return LayerSpec(mixer=mixer, mlp=deepseek_mlp(config, number), rope=config["rope"])
 
 
 # fmt: off

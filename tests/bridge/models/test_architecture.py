@@ -16,16 +16,23 @@ MINIMAL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 32,
 }
+# The fields whose defaults in transformers make no model that runs.
+NEEDED = {
+    "deepseek_v3": {"num_key_value_heads": 32, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    "glm4_moe_lite": {"num_key_value_heads": 32, "first_k_dense_replace": 1},
+}
 
 
 @pytest.mark.parametrize("family", [name for name, row in FAMILIES.items() if isinstance(row, Family)])
 def test_a_field_left_out_has_the_default_of_transformers(family):
-    config = MINIMAL | {"model_type": family}
+    config = MINIMAL | NEEDED.get(family, {}) | {"model_type": family, "num_hidden_layers": 4}
     ours, theirs = read_architecture(config), transformers.AutoConfig.for_model(**config)
-    for field in ("num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"):
+    for field in ("max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"):
         assert getattr(ours, field) == getattr(theirs, field)
-    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 16)
-    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    first = ours.attention_specs[0]
+    assert first.key_heads == theirs.num_key_value_heads
+    assert first.key_width == (getattr(theirs, "qk_head_dim", None) or getattr(theirs, "head_dim", None) or 16)
+    assert {layer.rope.rope_theta for layer in ours.layers if layer.rope} == {theirs.rope_parameters["rope_theta"]}
     assert ours == read_architecture(theirs.to_dict())
 
 
