@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from bridge.checkpoint import untrained
 from bridge.checkpoint.format import INFO, Info, as_path, is_whole, reporting_write_errors, save_arguments, saved_steps
+from bridge.checkpoint.untrained import as_trees
 from bridge.errors import UserError
-from bridge.hf.model_folder import ModelFolder
+from bridge.hf.tensors import NO_TENSORS, LazyTensors, read_all
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +38,18 @@ def claim(folder: Any, run: str) -> None:
 class Saver:
     """Saves checkpoints in `folder`, and keeps the newest `keep`. Each process of a trainer writes its own shards.
 
-    Every checkpoint also gets the untrained tensors of the model `source`, so that exporting it needs nothing else.
+    Every checkpoint also gets the model's `untrained` tensors, so that exporting it needs nothing else.
     """
 
-    def __init__(self, folder: Any, keep: int, source: ModelFolder | None = None) -> None:
+    def __init__(self, folder: Any, keep: int, untrained: LazyTensors = NO_TENSORS) -> None:
         self._folder = as_path(folder)
         self._keep = keep
         self._writing: ocp.AsyncCheckpointer | None = None
         self._step = 0
-        self._untrained: dict[str, Any] = {}
-        if source:
-            layout, read = untrained.of_folder(source)
-            # They are read now, so that no save depends on the model's folder still being there.
-            held = {name: read(name) for name in layout} if jax.process_index() == 0 else {}
-            self._untrained = untrained.as_trees((layout, held.__getitem__))
+        layout, _ = untrained
+        # They are read now, so that no save depends on the model's folder still being there.
+        held = read_all(untrained) if jax.process_index() == 0 else {}
+        self._untrained = as_trees((layout, held.__getitem__))
 
     def save(self, info: Info, files: Mapping[str, bytes], trees: Mapping[str, Any]) -> None:
         """Finish the previous save, then start this one. Returns as soon as the arrays have been copied."""

@@ -7,20 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from bridge.checkpoint import lazy_arrays, untrained
+from bridge.checkpoint import lazy_arrays
 from bridge.checkpoint.format import Checkpoint, Info, as_path, is_checkpoint, save, saved_steps
+from bridge.checkpoint.untrained import TREE, as_trees
 from bridge.convert import tunix
 from bridge.convert.foreign import mapped_tensors, named_tensors
 from bridge.convert.mapping import read_mapping
 from bridge.convert.merging import base_tensors, merge_adapter, merged
 from bridge.convert.saved_arrays import SavedArrays, find_foreign_checkpoint
 from bridge.errors import UserError, some_of
+from bridge.hf import untrained
 from bridge.hf.adapter import Adapter, find_adapter
-from bridge.hf.expert_layouts import MULTI_TOKEN_LAYER_KEYS, fuse
+from bridge.hf.expert_layouts import fuse
 from bridge.hf.export import MAX_SHARD_SIZE, atomic_folder, is_occupied, keep_other_files, write_model
 from bridge.hf.fp8 import config_for, in_fp8
 from bridge.hf.model_folder import CONFIG, ModelFolder, read_companions
-from bridge.hf.tensors import LazyTensors
+from bridge.hf.tensor_names import has_tower, multi_token_layers
+from bridge.hf.tensors import NO_TENSORS, LazyTensors
 from bridge.models.architecture import read_architecture
 from bridge.models.names import (
     EMBEDDING,
@@ -28,6 +31,7 @@ from bridge.models.names import (
     adapter_parameters,
     check_tensors,
     model_parameters,
+    prefixed,
     published_dtype,
     tensor_shapes,
 )
@@ -76,8 +80,10 @@ def convert(
         elif mapping:
             tensors = mapped_tensors(saved, read_mapping(mapping), read_architecture(config), dtype)
         else:
-            tensors, multi_token_layers = named_tensors(saved, config, dtype)
-            rest = untrained.cast(multi_token_layers, dtype)
+            tensors, others = named_tensors(saved, config, dtype)
+            rest = untrained.cast(others, dtype)
+        if has_tower(config) and not (adapter or (rest and rest[0])):  # The export would not load without its tower.
+            rest = untrained.cast(untrained.of_folder(ModelFolder(model)), dtype)
         log.info("Converting %s.", path)
         files = read_companions(original_model.path)
         return _write(target, tensors, config, files, adapter, shard_size, quantization, fuse_experts, rest)
@@ -155,7 +161,7 @@ def import_model(folder: ModelFolder, target: Path, dtype: str | None = None) ->
         # Where layers differ in dtype, float32 holds each of them exactly.
         stacked_dtype = np.dtype(used.pop() if len(used) == 1 else "float32")
         params[spec.name] = lazy_arrays.LazyArray(spec.shape, stacked_dtype, spec.tensors, folder.weight)
-    trees = {"params": params} | untrained.as_trees(untrained.cast(untrained.of_folder(folder), dtype))
+    trees = {"params": params} | as_trees(untrained.cast(untrained.of_folder(folder), dtype))
     with atomic_folder(target) as path:
         save(path, Info(dtypes=dtypes), read_companions(folder.path), trees)
 
@@ -175,7 +181,7 @@ def model_tensors(source: Checkpoint, dtype: str | None = None) -> LazyTensors:
     check_tensors(str(source.path), shapes, {spec.name: spec.shape for spec in specs})
     tensors = {name: params[spec.name][index] for spec in specs for name, index in spec.tensors.items()}
     if HEAD in source.info.dtypes and not adapter:
-        tensors.setdefault(HEAD, tensors[EMBEDDING])
+        tensors.setdefault(HEAD, tensors[prefixed(EMBEDDING, model)])
     dtypes = {name: published_dtype(name, dtype) if dtype else source.info.dtypes[name] for name in tensors}
     return _from_stores(source, tensors, dtypes)
 
@@ -194,14 +200,13 @@ def _from_stores(source: Checkpoint, stores: Mapping[str, Any], dtypes: Mapping[
 
 def _may_lack_multi_token_layers(source: Checkpoint) -> bool:
     """Whether the checkpoint's config has multi-token layers that the checkpoint does not hold."""
-    counted = any(source.config.get(key) for key in MULTI_TOKEN_LAYER_KEYS)
-    return counted and not (source.info.adapter or source.has(untrained.TREE))
+    return multi_token_layers(source.config) > 0 and not (source.info.adapter or source.has(TREE))
 
 
 def _untrained_tensors(source: Checkpoint, original: ModelFolder | None) -> LazyTensors | None:
     """Return the checkpoint's untrained tensors, or if it has none, those of `original`."""
-    if source.has(untrained.TREE):
-        stores = source.restore(untrained.TREE, type_handler_registry=lazy_arrays.OPEN_LAZILY)
+    if source.has(TREE):
+        stores = source.restore(TREE, type_handler_registry=lazy_arrays.OPEN_LAZILY)
         return _from_stores(source, stores, {name: store.dtype.numpy_dtype for name, store in stores.items()})
     if original:
         expected = tensor_shapes(model_parameters(read_architecture(source.config)))
@@ -304,10 +309,8 @@ def _write(
         tensors = in_fp8(*tensors, config)
     if fuse_experts:
         tensors = fuse(*tensors, config)
-    if untrained_tensors:
-        untrained_layout, _ = untrained_tensors
-        tensors = untrained.joined(tensors, untrained_tensors)
-        config = untrained.left_unquantized(config, untrained_layout)
     with atomic_folder(target) as path:
-        write_model(path, *tensors, config, files, shard_size, adapter=adapter)
+        write_model(
+            path, *tensors, config, files, shard_size, adapter=adapter, untrained=untrained_tensors or NO_TENSORS
+        )
         keep_other_files(target, path)

@@ -14,14 +14,14 @@ from bridge.errors import UserError, some_of
 from bridge.hf.expert_layouts import parts_of
 from bridge.hf.tensors import LazyTensors
 from bridge.models.architecture import Architecture, read_architecture
-from bridge.models.names import EMBEDDING, HEAD, Index, Shape, check_tensors, is_derived
+from bridge.models.names import EMBEDDING, HEAD, Index, Shape, check_tensors, is_derived, prefixed
 
-# The names that transformers 5 gives in memory to the trainer's modules of a mixture of experts.
+# The names that transformers 5 gives in memory to the trainer's modules of a mixture of experts, after the prefix.
 FUSED_NAMES = {
-    "router": "model.layers.{layer}.mlp.gate.weight",
-    "experts.gate": "model.layers.{layer}.mlp.experts.gate_up_proj",
-    "experts.up": "model.layers.{layer}.mlp.experts.gate_up_proj",
-    "experts.down": "model.layers.{layer}.mlp.experts.down_proj",
+    "router": "layers.{layer}.mlp.gate.weight",
+    "experts.gate": "layers.{layer}.mlp.experts.gate_up_proj",
+    "experts.up": "layers.{layer}.mlp.experts.gate_up_proj",
+    "experts.down": "layers.{layer}.mlp.experts.down_proj",
 }
 
 
@@ -55,10 +55,11 @@ def shapes_under(saved: SavedArrays, wrapper: str) -> dict[str, Shape]:
 def mapped_tensors(saved: SavedArrays, mapping: TensorMapping, model: Architecture, dtype: str | None) -> LazyTensors:
     """Return the model that `mapping` describes, after checking that it accounts for every array."""
     placements = mapping.placements(targets_of(model))
-    wrapper = saved.wrapper_of(placements[EMBEDDING].array)
+    embedding = placements[prefixed(EMBEDDING, model)].array
+    wrapper = saved.wrapper_of(embedding)
     if wrapper is None:
         raise UserError(
-            f"The mapping takes the embedding from {placements[EMBEDDING].array}, but {saved.path} has no such array. "
+            f"The mapping takes the embedding from {embedding}, but {saved.path} has no such array. "
             f"It has {some_of(saved.shapes)}."
         )
     shapes = shapes_under(saved, wrapper)
@@ -69,13 +70,13 @@ def mapped_tensors(saved: SavedArrays, mapping: TensorMapping, model: Architectu
     return mapping.in_huggingface_conventions(placed_tensors(saved, wrapper, placements, None), model, dtype)
 
 
-def _place_by_name(target: Target, index: Index, shapes: Mapping[str, Shape]) -> Placement:
+def _place_by_name(target: Target, index: Index, shapes: Mapping[str, Shape], prefix: str) -> Placement:
     """Place a tensor among arrays with HuggingFace's names. transformers 5 renames routers and fuses experts."""
     tensor = target.parameter.tensor(index)
     module = target.parameter.name.removeprefix("layers.").removesuffix(".weight")
     if tensor in shapes or module not in FUSED_NAMES:
         return target.place(tensor, target.axes, index)
-    array = target.array_name(FUSED_NAMES[module], index)
+    array = target.array_name(prefix + FUSED_NAMES[module], index)
     if array not in shapes:
         return target.place(tensor, target.axes, index)
     if module == "router":
@@ -91,20 +92,21 @@ def _untrained_tensors(saved: SavedArrays, wrapper: str, shapes: Mapping[str, Sh
 
 
 def named_tensors(saved: SavedArrays, config: Mapping[str, Any], dtype: str | None) -> tuple[LazyTensors, LazyTensors]:
-    """Return the model that `saved` holds under HuggingFace's names, and its multi-token layers.
+    """Return the model that `saved` holds under HuggingFace's names, and the tensors that Tandem would not train.
 
     Raises `NeedsMapping` if the arrays have other names or shapes.
     """
     model = read_architecture(config)
     targets = targets_of(model)
-    wrapper = saved.wrapper_of(EMBEDDING)
+    embedding = prefixed(EMBEDDING, model)
+    wrapper = saved.wrapper_of(embedding)
     if wrapper is None:
         raise NeedsMapping(f"{saved.path} does not use HuggingFace's names.", draft_mapping(saved, targets))
     shapes = shapes_under(saved, wrapper)
     trained = {part.source for part in parts_of(shapes, config).values()}
-    multi_token = {name: shape for name, shape in shapes.items() if name not in trained}
+    untrained = {name: shape for name, shape in shapes.items() if name not in trained}
     placements = {
-        tensor: _place_by_name(target, index, shapes)
+        tensor: _place_by_name(target, index, shapes, model.prefix)
         for target in targets
         for tensor, index in target.parameter.tensors.items()
     }
@@ -116,6 +118,6 @@ def named_tensors(saved: SavedArrays, config: Mapping[str, Any], dtype: str | No
         check_tensors(str(saved.path), found, expected)
     except UserError as error:
         raise NeedsMapping(str(error), draft_mapping(saved, targets)) from None
-    if tied and HEAD in shapes and not np.array_equal(saved.read(wrapper + HEAD), saved.read(wrapper + EMBEDDING)):
-        raise UserError(f"--model sets tie_word_embeddings, but {HEAD} in {saved.path} differs from {EMBEDDING}.")
-    return placed_tensors(saved, wrapper, placements, dtype), _untrained_tensors(saved, wrapper, multi_token)
+    if tied and HEAD in shapes and not np.array_equal(saved.read(wrapper + HEAD), saved.read(wrapper + embedding)):
+        raise UserError(f"--model sets tie_word_embeddings, but {HEAD} in {saved.path} differs from {embedding}.")
+    return placed_tensors(saved, wrapper, placements, dtype), _untrained_tensors(saved, wrapper, untrained)

@@ -13,8 +13,10 @@ from bridge.errors import UserError
 from bridge.hf.adapter import ADAPTER_CONFIG, Adapter, base_name, companions_with
 from bridge.hf.lora import Changes, check_is_lora, check_shapes, read_changes
 from bridge.hf.model_folder import ModelFolder, read_json
+from bridge.hf.tensor_names import has_tower
 from bridge.hf.tensors import LazyTensors
-from bridge.models.names import EMBEDDING, HEAD, published_dtype
+from bridge.models.architecture import read_architecture
+from bridge.models.names import EMBEDDING, HEAD, prefixed, published_dtype
 from bridge.transfer.manifest import content_digest
 
 log = logging.getLogger(__name__)
@@ -102,7 +104,7 @@ def merge_adapter(folder: Path, base: str | None, dtype: str | None, may_widen: 
     changes = read_changes(folder, model.config)
     if changes.base_digest and changes.base_digest != content_digest(model.shapes, model.read):
         raise UserError(f"{model.path} is not the base that {folder} was trained on.")
-    changed = {EMBEDDING, HEAD} & {*changes.low_rank, *changes.replaced}
+    changed = {prefixed(EMBEDDING, read_architecture(model.config)), HEAD} & {*changes.low_rank, *changes.replaced}
     if model.tied and adapter_config.get("ensure_weight_tying") and len(changed) == 1:
         raise UserError(f"{folder} has ensure_weight_tying but holds only {changed.pop()}. Merge it with PEFT.")
 
@@ -127,22 +129,27 @@ def _fitted_base(model: ModelFolder, changes: Changes, dtype: str | None) -> tup
     PEFT adapts a tied embedding and head separately, so a change to either unties them. If the adapter holds both
     for a vocabulary of another size, they replace the base's.
     """
-    config = dict(model.config)
+    fields: dict[str, Any] = {}
+    embedding = prefixed(EMBEDDING, read_architecture(model.config))
     layout, read_base = base_tensors(model, dtype)
-    if model.tied and {EMBEDDING, HEAD} & {*changes.low_rank, *changes.replaced}:
-        config["tie_word_embeddings"] = False
-        layout[HEAD] = layout[EMBEDDING]
-    saved = {name: changes.replaced[name] for name in (EMBEDDING, HEAD) if name in changes.replaced}
+    if model.tied and {embedding, HEAD} & {*changes.low_rank, *changes.replaced}:
+        fields["tie_word_embeddings"] = False
+        layout[HEAD] = layout[embedding]
+    saved = {name: changes.replaced[name] for name in (embedding, HEAD) if name in changes.replaced}
     shapes = [array.shape for array in saved.values()]
-    stored_shape = layout[EMBEDDING][1]
+    stored_shape = layout[embedding][1]
     is_resized = len(shapes) == 2 and shapes[0] == shapes[1] != stored_shape and shapes[0][1:] == stored_shape[1:]
     if is_resized:
-        config["vocab_size"] = shapes[0][0]
+        fields["vocab_size"] = shapes[0][0]
         layout |= {name: (layout[name][0], shapes[0]) for name in saved}
 
     def read(name: str) -> np.ndarray:
         if is_resized and name in saved:
             return saved[name]
-        return read_base(EMBEDDING if model.tied and name == HEAD else name)
+        return read_base(embedding if model.tied and name == HEAD else name)
 
-    return config, (layout, read)
+    if not has_tower(model.config):
+        return model.config | fields, (layout, read)
+    # The outer config decides whether the head is tied, but has no vocabulary of its own.
+    outer = {key: value for key, value in fields.items() if key != "vocab_size"}
+    return model.config | outer | {"text_config": model.config["text_config"] | fields}, (layout, read)

@@ -1,7 +1,9 @@
 """Reads and writes a LoRA adapter in PEFT's folder format. An adapter identifies its base by the weights' digest."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from bridge.errors import UserError
-from bridge.hf.model_folder import CONFIG, holds_weights, locate, read_companions, read_json, write_companions
+from bridge.hf.model_folder import (
+    CONFIG,
+    MODEL_CODE,
+    PROCESSOR_FILES,
+    holds_weights,
+    locate,
+    read_companions,
+    read_json,
+    write_companions,
+)
+from bridge.models.architecture import NESTED_PREFIX
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -27,9 +39,11 @@ class Adapter(NamedTuple):
         return self.config["r"]
 
 
-def peft_config(base: str, rank: int, alpha: float, targets: list[str]) -> dict[str, Any]:
+def peft_config(base: str, rank: int, alpha: float, targets: list[str], has_tower: bool = False) -> dict[str, Any]:
     """Return the content of adapter_config.json for an adapter on the modules `targets` of the model `base`."""
     fixed = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "lora_dropout": 0.0, "bias": "none"}
+    if has_tower:  # A tower has modules with the same names, which PEFT would adapt too.
+        fixed["exclude_modules"] = f"(?!{re.escape(NESTED_PREFIX)}).*"
     return fixed | {"base_model_name_or_path": base, "r": rank, "lora_alpha": alpha, "target_modules": targets}
 
 
@@ -94,7 +108,8 @@ def companions_with(adapter: Path, base: Path) -> dict[str, bytes]:
     own = {name: content for name, content in read_companions(adapter).items() if name != CONFIG}
     inherited = read_companions(base)
     if own.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:  # Two tokenizers' files must not be mixed.
-        inherited = {name: inherited[name] for name in (CONFIG, "generation_config.json") if name in inherited}
+        kept = (CONFIG, "generation_config.json", *PROCESSOR_FILES, *MODEL_CODE)
+        inherited = {name: file for name, file in inherited.items() if any(fnmatchcase(name, each) for each in kept)}
     return inherited | own
 
 

@@ -6,22 +6,19 @@ tensors. Tandem uses the first layout, and splits fused tensors whenever it read
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bridge.errors import UserError
+from bridge.hf.tensor_names import architecture_of, is_untrained, name_in_memory
 from bridge.hf.tensors import Layout, LazyTensors, ReadTensor
-from bridge.models.architecture import fp8_block, read_architecture
+from bridge.models.architecture import fp8_block
 from bridge.models.experts import Experts
 from bridge.models.names import Shape
 
-# The config keys that count the multi-token prediction layers, which follow the model's last ordinary layer.
-MULTI_TOKEN_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
-_FUSED = re.compile(r"(model\.layers\.\d+)\.\w+\.experts\.(gate_up|down)_proj(_scale_inv)?")
-_OF_EXPERT = re.compile(r"(model\.layers\.\d+)\.\w+\.experts\.\d+\.(\w+)\.weight(_scale_inv)?")
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_FUSED = re.compile(r"(.+\.\d+)\.\w+\.experts\.(gate_up|down)_proj(_scale_inv)?")
+_OF_EXPERT = re.compile(r"(.+\.\d+)\.\w+\.experts\.\d+\.(\w+)\.weight(_scale_inv)?")
 
 
 class TensorPart(NamedTuple):
@@ -42,35 +39,43 @@ class TensorPart(NamedTuple):
 
 def experts_of(config: Mapping[str, Any]) -> Experts | None:
     """Return the model's experts, or None if it is dense or if Tandem does not know its architecture."""
-    with suppress(UserError):
-        return read_architecture(config).experts
-    return None
+    model = architecture_of(config)
+    return model.experts if model else None
+
+
+def _split(source: str, name: str, shape: Shape, experts: Experts | None) -> dict[str, TensorPart]:
+    """Return the tensors that the stored tensor `source` holds. `name` is its name with Tandem's prefix."""
+    if not experts:
+        return {name: TensorPart(source)}
+    fused = _FUSED.fullmatch(name)
+    if not (fused and len(shape) == 3 and shape[0] == experts.count):
+        return {name.replace(".mlp.gate.", f".{experts.block}.gate."): TensorPart(source)}
+    prefix, kind, suffix = fused.groups("")
+    projections = experts.projections[:2] if kind == "gate_up" else experts.projections[2:]
+    bounds = [number * shape[1] // len(projections) for number in range(len(projections) + 1)]
+    parts = {}
+    for expert in range(experts.count):
+        for number, projection in enumerate(projections):
+            part_name = f"{prefix}.{experts.block}.experts.{expert}.{projection}.weight{suffix}"
+            parts[part_name] = TensorPart(source, expert, bounds[number], bounds[number + 1])
+    return parts
 
 
 def parts_of(shapes: Mapping[str, Shape], config: Mapping[str, Any]) -> dict[str, TensorPart]:
     """Map each of Tandem's tensor names to its place among the stored tensors, whose shapes are `shapes`.
 
-    The multi-token prediction layers of a mixture of experts are left out.
+    Tensors that are not trained, such as a vision tower's, are left out.
     """
-    if not (experts := experts_of(config)):
+    if not (model := architecture_of(config)):
         return {name: TensorPart(name) for name in shapes}
-    multi_token_layers = max(config.get(key) or 0 for key in MULTI_TOKEN_LAYER_KEYS)
-    parts = {}
-    for name, shape in shapes.items():
-        layer = _LAYER.match(name)
-        if layer and 0 <= int(layer[1]) - config["num_hidden_layers"] < multi_token_layers:
-            continue
-        fused = _FUSED.fullmatch(name)
-        if not (fused and len(shape) == 3 and shape[0] == experts.count):
-            parts[name.replace(".mlp.gate.", f".{experts.block}.gate.")] = TensorPart(name)
-            continue
-        prefix, kind, suffix = fused.groups("")
-        projections = experts.projections[:2] if kind == "gate_up" else experts.projections[2:]
-        bounds = [number * shape[1] // len(projections) for number in range(len(projections) + 1)]
-        for expert in range(experts.count):
-            for number, projection in enumerate(projections):
-                part_name = f"{prefix}.{experts.block}.experts.{expert}.{projection}.weight{suffix}"
-                parts[part_name] = TensorPart(name, expert, bounds[number], bounds[number + 1])
+    experts = model.experts
+    parts: dict[str, TensorPart] = {}
+    for source, shape in shapes.items():
+        for name, part in _split(source, name_in_memory(source, config), shape, experts).items():
+            if name in parts:
+                raise UserError(f"The model has {name} twice: in {parts[name].source} and in {source}.")
+            if not is_untrained(name, model, config):
+                parts[name] = part
     return parts
 
 

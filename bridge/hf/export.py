@@ -17,10 +17,11 @@ from safetensors.numpy import save_file
 
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter, write_adapter
-from bridge.hf.expert_layouts import MULTI_TOKEN_LAYER_KEYS
 from bridge.hf.fp8 import FP8, SCALES
 from bridge.hf.model_folder import CONFIG, INDEX, is_companion, write_companions
-from bridge.hf.tensors import Layout, ReadTensor
+from bridge.hf.tensor_names import MULTI_TOKEN_LAYER_KEYS, has_tower, is_multi_token
+from bridge.hf.tensors import NO_TENSORS, Layout, LazyTensors, ReadTensor
+from bridge.hf.untrained import joined, left_unquantized
 from bridge.models.architecture import PARTIAL, rope_parameters
 
 MAX_SHARD_SIZE = "2GB"
@@ -76,14 +77,18 @@ def write_model(
     shard_size: str = MAX_SHARD_SIZE,
     on_file: Callable[[Path], object] = lambda _: None,
     adapter: Adapter | None = None,
+    untrained: LazyTensors = NO_TENSORS,
 ) -> None:
     """Write a model, or with `adapter` a LoRA adapter, into `folder`. Only one shard is in memory at a time.
 
     `files` holds the companion files, such as the tokenizer. `on_file` is called with each finished file, and may
-    remove it. The config is written last.
+    remove it. The config is written last. The `untrained` tensors, such as a vision tower, are added as they are.
     """
     if adapter:
         return write_adapter(folder, {name: read(name) for name in layout}, adapter, files, on_file)
+    if config:
+        config = _exported_config(config, layout, untrained[0])
+    layout, read = joined((layout, read), untrained)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in layout.items()}
     try:
         split = split_state_dict_into_shards_factory(
@@ -106,7 +111,7 @@ def write_model(
         on_file(folder / file)
     on_file(folder / INDEX)
     if config:
-        _write_json(folder / CONFIG, _exported_config(config, layout))
+        _write_json(folder / CONFIG, config)
         on_file(folder / CONFIG)
 
 
@@ -120,14 +125,20 @@ def _main_dtype(layout: Layout) -> str | None:
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def _exported_config(config: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    """Return a config that describes the tensors in `layout`, and that transformers 4 and 5 read as the same model."""
-    dtype = _main_dtype(layout)
-    exported = {**config, "dtype": dtype, "torch_dtype": dtype}
-    first_multi_token_layer = f"model.layers.{config.get('num_hidden_layers')}."
-    if not any(name.startswith(first_multi_token_layer) for name in layout):
-        exported |= {key: 0 for key in MULTI_TOKEN_LAYER_KEYS if key in config}
-    if config.get("rope_parameters"):  # transformers 4 would silently ignore this key.
+def _exported_config(config: Mapping[str, Any], trained: Layout, untrained: Layout) -> dict[str, Any]:
+    """Return a config that describes these tensors, and that transformers 4 and 5 read as the same model."""
+    dtype = _main_dtype(trained)
+    text = config["text_config"] if has_tower(config) else config
+    changes: dict[str, Any] = {"dtype": dtype, "torch_dtype": dtype}
+    exported = left_unquantized(config, untrained) | changes
+    if not any(is_multi_token(name, text) for name in trained | untrained):
+        changes |= {key: 0 for key in MULTI_TOKEN_LAYER_KEYS if key in text}
+    if text is not config:
+        return exported | {"text_config": text | changes}
+    exported |= changes
+    # transformers 4 would silently ignore `rope_parameters`. It has no form for one RoPE for each type of layer.
+    given = config.get("rope_parameters")
+    if given and not any(isinstance(value, dict) for value in given.values()):
         rope = rope_parameters(config)
         exported["rope_theta"] = rope.pop("rope_theta")
         if PARTIAL in rope:

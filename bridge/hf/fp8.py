@@ -67,13 +67,16 @@ def quantized_parameters(model: Architecture) -> list[Parameter]:
 def config_for(config: Mapping[str, Any], quantization: str | None) -> dict[str, Any]:
     """Return the config of the same model with its weights in FP8 if `quantization` is set, or else not quantized."""
     plain = {key: value for key, value in config.items() if key != CONFIG_KEY}
+    if isinstance(text := plain.get("text_config"), dict):
+        plain["text_config"] = {key: value for key, value in text.items() if key != CONFIG_KEY}
     if not quantization:
         return plain
     model = read_architecture(config)
     quantized = quantized_parameters(model)
     kept = [name for spec in _matrices(model) if spec not in quantized for name in spec.tensors]
     # Mixtral's routers have different names in transformers and vLLM, so both names are listed.
-    kept += [f"model.layers.{n}.mlp.gate" for spec in _matrices(model) if spec.name == ROUTER for n in spec.layers]
+    routed = [number for spec in _matrices(model) if spec.name == ROUTER for number in spec.layers]
+    kept += [f"{model.prefix}layers.{number}.mlp.gate" for number in routed]
     modules = ["lm_head", *dict.fromkeys(name.removesuffix(".weight") for name in kept)]
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
     return plain | {CONFIG_KEY: scheme | {"modules_to_not_convert": modules}}

@@ -12,8 +12,9 @@ import numpy as np
 from bridge.errors import UserError, some_of
 from bridge.hf.adapter import read_adapter
 from bridge.hf.expert_layouts import parts_of
+from bridge.hf.tensor_names import GEMMA3_PREFIXES
 from bridge.models.architecture import Architecture, read_architecture
-from bridge.models.names import ALL_LINEAR, PROJECTIONS, Parameter, Shape, adapter_parameters, tensor_shapes
+from bridge.models.names import ALL_LINEAR, PROJECTIONS, Parameter, Shape, adapter_parameters, prefixed, tensor_shapes
 
 PREFIX = "base_model.model."
 # The config fields that make an adapter something other than `weight + scale * B @ A`, each with the method's name.
@@ -32,6 +33,7 @@ VARIANTS = {
 # With these values of `init_lora_weights`, PEFT changes the base's weights too, and does not save them.
 CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _FACTOR = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
+_IN_TEXT_MODEL = re.compile(r"model\.(layers|embed_tokens|norm)\.")
 _INNER_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
@@ -113,11 +115,22 @@ def targeted_projections(config: Mapping[str, Any], model: Architecture) -> list
 
     def is_target(factor: str) -> bool:
         module = factor.removeprefix(PREFIX).rpartition(".lora_")[0]
+        # The adapter may have been trained on the language model without its tower, or under the hub's names.
+        names = [prefix + module.removeprefix(model.prefix) for prefix in (model.prefix, "model.", *GEMMA3_PREFIXES)]
         if isinstance(targets, str):
-            return targets == ALL_LINEAR or _matches(targets, module)
-        return _is_listed(module, targets)
+            return targets == ALL_LINEAR or any(_matches(targets, name) for name in names)
+        return any(_is_listed(name, targets) for name in names)
 
     return [name for name in PROJECTIONS if any(map(is_target, tensor_shapes(adapter_parameters(model, 1, [name]))))]
+
+
+def _name_in_base(name: str, model: Architecture) -> str:
+    """Add the prefix that an adapter lacks if it was trained on the language model without its tower."""
+    return prefixed(name, model) if _IN_TEXT_MODEL.match(name) else name
+
+
+def _outside_language_model(names: list[str]) -> UserError:
+    return UserError(f"The adapter changes {some_of(names, 3)}, outside the language model. Merge it with PEFT.")
 
 
 def read_changes(folder: Path, base_config: Mapping[str, Any]) -> Changes:
@@ -128,6 +141,7 @@ def read_changes(folder: Path, base_config: Mapping[str, Any]) -> Changes:
     if not_finite := [name for name, array in remaining.items() if not np.isfinite(array).all()]:
         raise UserError(f"{folder} has values that are not finite, in {some_of(not_finite)}.")
 
+    model = read_architecture(base_config)
     low_rank: dict[str, LowRank] = {}
     for factor in filter(None, map(_FACTOR.fullmatch, list(remaining))):
         name_of_b = f"{factor[1]}.{factor[2].replace('A', 'B')}"
@@ -145,7 +159,10 @@ def read_changes(folder: Path, base_config: Mapping[str, Any]) -> Changes:
     whole = {name.replace(".base_layer.", "."): array for name, array in remaining.items()}
     # After a change of vocabulary, PEFT saves a module's inner copies beside the trained tensor.
     copies = {name for name in whole if _INNER_COPY.search(name) and _INNER_COPY.sub(".", name) in whole}
-    parts = parts_of({name: array.shape for name, array in whole.items() if name not in copies}, base_config)
+    whole = {_name_in_base(name, model): array for name, array in whole.items() if name not in copies}
+    parts = parts_of({name: array.shape for name, array in whole.items()}, base_config)
+    if others := whole.keys() - {part.source for part in parts.values()}:
+        raise _outside_language_model(sorted(others))
     return Changes(
         low_rank, {name: whole[part.source][part.index] for name, part in parts.items()}, adapter.base_digest
     )
@@ -169,8 +186,12 @@ def _module_changes(
         )
 
     shape = (len(b), a.shape[1]) if count == 1 else (count, len(b), a.shape[1])
+    parts = parts_of({_name_in_base(tensor, model): shape}, base_config)
+    # Training on text leaves a tower's B at zero, so such an adapter does not change the tower.
+    if not parts and b.any():
+        raise _outside_language_model([tensor])
     changes = {}
-    for name, part in parts_of({tensor: shape}, base_config).items():
+    for name, part in parts.items():
         if part.expert is None:
             changes[name] = LowRank(a, b, scale)
         else:  # The experts' rows of A follow one another, and their columns of B alternate.

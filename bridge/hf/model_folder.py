@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from bridge.errors import UserError
 from bridge.hf.expert_layouts import TensorPart, parts_of
 from bridge.hf.fp8 import FP8, SCALES
+from bridge.hf.tensor_names import architecture_of
 from bridge.models.architecture import fp8_block, read_architecture
 from bridge.models.names import (
     EMBEDDING,
@@ -23,6 +24,7 @@ from bridge.models.names import (
     check_tensors,
     is_derived,
     model_parameters,
+    prefixed,
     tensor_shapes,
 )
 
@@ -30,6 +32,10 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+# The files that turn images, video and audio into a tower's input.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# The code that a config's `auto_map` names, for programs that load it with `trust_remote_code`.
+MODEL_CODE = ("configuration_*.py", "modeling_*.py")
 # A model's "companion" files: all that it needs besides its weights, such as the config and the tokenizer.
 COMPANIONS = (
     CONFIG,
@@ -42,6 +48,10 @@ COMPANIONS = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    "tiktoken.model",
+    "tokenization_*.py",
+    *PROCESSOR_FILES,
+    *MODEL_CODE,
 )
 FLOAT_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("float16"), "F32": np.dtype("float32")}
 FLOAT_DTYPES |= {"F8_E4M3": FP8}
@@ -142,13 +152,24 @@ def holds_weights(folder: Path) -> bool:
     return False
 
 
+def _weight_files(folder: Path) -> list[str]:
+    """Return the names of the safetensors files that make up the model in `folder`."""
+    if (folder / SINGLE_FILE).exists():  # transformers also prefers it to the index.
+        return [SINGLE_FILE]
+    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values())) if (folder / INDEX).exists() else []
+
+
 def locate(model: str | Path, with_weights: bool = True, also: Sequence[str] = ()) -> Path:
     """Return the folder that `model` names. If it is a name on the hub, download it first, with the files in `also`."""
     if Path(model).exists():
         return Path(model)
     from bridge.hf.hub import download  # Slow to import, and a folder does not need it.
 
-    return download(str(model), [*COMPANIONS, INDEX, *also, *(WEIGHT_FILES if with_weights else ())])
+    folder = download(str(model), [*COMPANIONS, INDEX, *also, *(WEIGHT_FILES if with_weights else ())])
+    # The index may give the shards any names.
+    if with_weights and (missing := [file for file in _weight_files(folder) if not (folder / file).exists()]):
+        return download(str(model), missing)
+    return folder
 
 
 class ModelFolder:
@@ -162,30 +183,28 @@ class ModelFolder:
         if not (self.path / CONFIG).is_file():
             raise UserError(f"{self.path} is not a HuggingFace model folder: it has no {CONFIG}.")
         self.config = read_json(self.path / CONFIG)
-        self.tied = bool(self.config.get("tie_word_embeddings"))
+        architecture = architecture_of(self.config)
+        self.tied = architecture.tie_word_embeddings if architecture else bool(self.config.get("tie_word_embeddings"))
         self.adapter_factors: Mapping[str, np.ndarray] = {}
         """The matrices of a LoRA adapter that training continues on this model, under PEFT's names."""
 
     @cached_property
     def _headers(self) -> dict[str, StoredTensor]:
         """Every tensor in the folder, under the name that it has in its file."""
-        if (self.path / SINGLE_FILE).exists():  # transformers also prefers it to the index.
-            files = [SINGLE_FILE]
-        elif (self.path / INDEX).exists():
-            files = sorted(set(read_json(self.path / INDEX).get("weight_map", {}).values()))
-        else:
+        files = _weight_files(self.path)
+        if not (files or (self.path / INDEX).exists()):
             raise UserError(f"{self.path} has neither {SINGLE_FILE} nor {INDEX}. Tandem reads only safetensors.")
         return {name: tensor for file in files for name, tensor in _read_header(self.path / file).items()}
 
     @cached_property
     def stored(self) -> dict[str, StoredTensor]:
-        """The tensors by Tandem's names: fused experts are split, and multi-token layers are left out."""
+        """The tensors by Tandem's names: fused experts are split, and those that are not trained are left out."""
         parts = parts_of({name: tensor.shape for name, tensor in self._headers.items()}, self.config)
         return {name: _locate_part(self._headers[part.source], part) for name, part in parts.items()}
 
     @property
     def untrained(self) -> dict[str, StoredTensor]:
-        """The tensors that the trainer does not load: multi-token layers and RoPE frequencies."""
+        """The tensors that the trainer does not load, such as towers, multi-token layers and RoPE frequencies."""
         used = {tensor.source for name, tensor in self.stored.items() if not is_derived(name, tied=False)}
         return {name: tensor for name, tensor in self._headers.items() if name not in used}
 
@@ -213,7 +232,8 @@ class ModelFolder:
 
     def checked_parameters(self) -> list[Parameter]:
         """Return the specs of the model's parameters, after checking that the folder holds exactly those tensors."""
-        specs = model_parameters(read_architecture(self.config))
+        model = read_architecture(self.config)
+        specs = model_parameters(model)
         expected = tensor_shapes(specs)
         block = fp8_block(self.config)
         for name, shape in self.shapes.items():
@@ -222,8 +242,9 @@ class ModelFolder:
                     raise UserError(f"{name} in {self.path} is in FP8, and the config gives no blocks for its scales.")
                 expected[name + SCALES] = tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
         check_tensors(str(self.path), self.shapes, expected)
-        if self.tied and HEAD in self.stored and not np.array_equal(self.read(HEAD), self.read(EMBEDDING), True):
-            raise UserError(f"{self.path} sets tie_word_embeddings, but its {HEAD} differs from its {EMBEDDING}.")
+        embedding = prefixed(EMBEDDING, model)
+        if self.tied and HEAD in self.stored and not np.array_equal(self.read(HEAD), self.read(embedding), True):
+            raise UserError(f"{self.path} sets tie_word_embeddings, but its {HEAD} differs from its {embedding}.")
         return specs
 
     def source_dtypes(self) -> dict[str, str]:

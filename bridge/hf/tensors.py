@@ -14,3 +14,15 @@ LazyTensors = tuple[Layout, ReadTensor]
 
 def layout_of(weights: Mapping[str, np.ndarray]) -> Layout:
     return {name: (array.dtype, array.shape) for name, array in weights.items()}
+
+
+def as_lazy(weights: Mapping[str, np.ndarray]) -> LazyTensors:
+    return layout_of(weights), weights.__getitem__
+
+
+def read_all(tensors: LazyTensors) -> dict[str, np.ndarray]:
+    layout, read = tensors
+    return {name: read(name) for name in layout}
+
+
+NO_TENSORS = as_lazy({})

@@ -14,8 +14,10 @@ import numpy as np
 from safetensors import SafetensorError
 
 from bridge.errors import UserError
+from bridge.hf import untrained
 from bridge.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
 from bridge.hf.model_folder import CONFIG, INDEX, SINGLE_FILE, ModelFolder, is_companion, read_companions
+from bridge.hf.tensors import read_all
 from bridge.sync.folder import MARKER, MODEL, SyncFolder, read_lineage
 from bridge.transfer.manifest import take_snapshot
 from bridge.versions import WEIGHTS_SEQ_NO
@@ -34,9 +36,14 @@ Fingerprint = frozenset[tuple[str, str]]
 
 
 class FolderClient:
-    """Pulls versions from the sync folder at `url`, with the same methods as `WeightClient`."""
+    """Pulls versions from the sync folder at `url`, with the same methods as `WeightClient`.
 
-    def __init__(self, url: str, held: Mapping[str, np.ndarray] | None = None) -> None:
+    Tensors that Tandem does not train are no part of a version. With `with_untrained`, they are read into `untrained`.
+    """
+
+    def __init__(self, url: str, held: Mapping[str, np.ndarray] | None = None, with_untrained: bool = False) -> None:
+        self.untrained: dict[str, np.ndarray] = {}
+        self._with_untrained = with_untrained
         self.lineage = ""
         self.config: dict[str, Any] | None = None
         self.adapter: Adapter | None = None
@@ -116,12 +123,14 @@ class FolderClient:
                 return None
         with self._local(model, fingerprint) as path:
             config = adapter = None
+            others = {}
             if ADAPTER_CONFIG in dict(fingerprint):
                 weights, adapter = read_adapter(path)
             else:
                 folder = ModelFolder(path)
                 weights = {name: folder.read(name) for name in folder.stored}
                 config = folder.config
+                others = read_all(untrained.of_folder(folder)) if self._with_untrained else {}
             files = read_companions(path)
             lineage = read_lineage(path)
         if self._take_fingerprint(model) != fingerprint:
@@ -129,6 +138,7 @@ class FolderClient:
         self.digest = take_snapshot(weights).manifest.digest.hex()
         self.config = config
         self.adapter = adapter
+        self.untrained = others
         self.lineage = lineage
         self._files = files
         return weights

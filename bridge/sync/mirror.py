@@ -1,15 +1,16 @@
 """Implements `tandem pull`, which keeps a HuggingFace folder at the newest version for any engine to load."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 
 from bridge.errors import UserError
+from bridge.hf import untrained
 from bridge.hf.export import atomic_folder, is_occupied, keep_other_files, write_model
 from bridge.hf.model_folder import ModelFolder
-from bridge.hf.tensors import layout_of
+from bridge.hf.tensors import as_lazy, read_all
 from bridge.sync.folder import MARKER, write_marker
 from bridge.sync.weight_source import Pulled, WeightSource
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def mirror(source: str, target: Path, follow: bool) -> None:
     """Write the newest version of `source` to `target`. With `follow`, keep doing so until interrupted."""
-    with closing(WeightSource(source, _weights_in(target), in_place=True)) as upstream:
+    with closing(_open(source, target)) as upstream:
         while follow:
             if pulled := upstream.poll():
                 _write(pulled, upstream, target)
@@ -32,25 +33,26 @@ def mirror(source: str, target: Path, follow: bool) -> None:
         _write(pulled, upstream, target)
 
 
-def _weights_in(target: Path) -> dict[str, np.ndarray]:
-    """Return the weights that an earlier pull left in `target`, so that only the changes need to be downloaded."""
-    if not (target / MARKER).is_file():
-        if is_occupied(target):
-            raise UserError(f"{target} exists, and `tandem pull` did not write it. Name a new or empty folder.")
-        return {}
-    try:
-        folder = ModelFolder(target)
-        return {name: folder.read(name) for name in folder.stored}
-    except UserError:
-        return {}
+def _open(source: str, target: Path) -> WeightSource:
+    """Open `source` with the weights that an earlier pull left in `target`, so that only changes are downloaded."""
+    trained: dict[str, np.ndarray] = {}
+    others: dict[str, np.ndarray] = {}
+    if (target / MARKER).is_file():
+        with suppress(UserError):
+            folder = ModelFolder(target)
+            trained = {name: folder.read(name) for name in folder.stored}
+            others = read_all(untrained.of_folder(folder))
+    elif is_occupied(target):
+        raise UserError(f"{target} exists, and `tandem pull` did not write it. Name a new or empty folder.")
+    return WeightSource(source, trained, in_place=True, untrained=others)
 
 
 def _write(pulled: Pulled, upstream: WeightSource, target: Path) -> None:
     with atomic_folder(target) as path:
         write_marker(path, pulled.version)
-        weights, client = pulled.weights, upstream.client
+        client, others = upstream.client, as_lazy(upstream.untrained)
         write_model(
-            path, layout_of(weights), weights.__getitem__, client.config, upstream.files(), adapter=client.adapter
+            path, *as_lazy(pulled.weights), client.config, upstream.files(), adapter=client.adapter, untrained=others
         )
         keep_other_files(target, path)
     log.info("%s holds version %d.", target, pulled.version.number)

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,30 @@ from bridge.errors import UserError
 from bridge.hf.adapter import Adapter
 from bridge.hf.export import atomic_folder, write_model
 from bridge.hf.model_folder import CONFIG
-from bridge.hf.tensors import LazyTensors, layout_of
+from bridge.hf.tensors import NO_TENSORS, LazyTensors, as_lazy
 from bridge.sync.folder import MARKER, MODEL, SyncFolder, write_marker
 from bridge.transfer.shards import Shards
 from bridge.versions import Version
 
 
 class FolderPublisher:
-    """Writes each version to the sync folder at `url` in a background thread, and keeps the newest `keep`."""
+    """Writes each version to the sync folder at `url` in a background thread, and keeps the newest `keep`.
+
+    Each version also gets the model's `untrained` tensors, so that it loads wherever the model did.
+    """
 
     def __init__(
-        self, url: str, keep: int, config: Mapping[str, Any], files: Mapping[str, bytes], adapter: Adapter | None = None
+        self,
+        url: str,
+        keep: int,
+        config: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        adapter: Adapter | None = None,
+        untrained: LazyTensors = NO_TENSORS,
     ) -> None:
         self._folder = SyncFolder(url)
         self._keep = keep
-        self._config = config
-        self._files = files
-        self._adapter = adapter
+        self._write_model = partial(write_model, config=config, files=files, adapter=adapter, untrained=untrained)
         self._thread = ThreadPoolExecutor(1, "folder")
         self._writing: Future[None] | None = None
         for step in self._folder.steps().values():
@@ -71,7 +79,7 @@ class FolderPublisher:
             if number >= version.number:
                 self._remove(path)
         step = f"{self._folder.root}/global_step_{version.number}"
-        model = shards.with_own(version, weights) if shards else (layout_of(weights), weights.__getitem__)
+        model = shards.with_own(version, weights) if shards else as_lazy(weights)
         self._check_replaceable(step)
         if self._folder.is_local:
             self._write_locally(step, version, model)
@@ -86,7 +94,7 @@ class FolderPublisher:
             shutil.rmtree(unfinished)
         with atomic_folder(Path(step)) as new:
             write_marker(new / MODEL, version)
-            write_model(new / MODEL, *model, self._config, self._files, adapter=self._adapter)
+            self._write_model(new / MODEL, *model)
 
     def _upload(self, step: str, version: Version, model: LazyTensors) -> None:
         """Write a version to an object store, which cannot rename. Readers wait for the config, which comes last."""
@@ -99,7 +107,7 @@ class FolderPublisher:
                 file.unlink()
 
             upload(write_marker(Path(scratch), version))
-            write_model(Path(scratch), *model, self._config, self._files, on_file=upload, adapter=self._adapter)
+            self._write_model(Path(scratch), *model, on_file=upload)
 
     def _is_ours(self, step: str) -> bool:
         return MARKER in self._folder.names_in(f"{step}/{MODEL}")

@@ -10,13 +10,16 @@ import numpy as np
 from bridge.hf.model_folder import is_companion
 from bridge.net.rpc import ADDRESS
 from bridge.sync.folder_client import FolderClient
-from bridge.transfer.client import WeightClient
+from bridge.transfer.client import NoSuchService, WeightClient
+from bridge.transfer.service import UNTRAINED_SERVICE
 from bridge.versions import NO_VERSION, WEIGHTS_SEQ_NO, Version
 
 log = logging.getLogger(__name__)
 
 LONG_POLL_SECONDS = 30
 RETRY_SECONDS = 0.5
+# How long a source that has just started may take to hash its untrained tensors.
+HASHING_SECONDS = 600
 
 
 class Pulled(NamedTuple):
@@ -36,12 +39,28 @@ class WeightSource:
     """Follows `source`, which is a weight service's address or a sync folder's path or URL.
 
     `held` and `in_place` are as for `WeightClient`. A sync folder always returns new arrays.
+
+    A version has only the tensors that are trained. If `untrained` is given, each pull also brings the model's other
+    tensors up to date, starting from these. They never change within a run, so they are downloaded once.
     """
 
-    def __init__(self, source: str, held: Mapping[str, np.ndarray] | None = None, in_place: bool = False) -> None:
-        self.client = (
-            WeightClient(source, held=held, in_place=in_place) if is_address(source) else FolderClient(source, held)
-        )
+    def __init__(
+        self,
+        source: str,
+        held: Mapping[str, np.ndarray] | None = None,
+        in_place: bool = False,
+        untrained: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.client: WeightClient | FolderClient
+        self._untrained_client = None
+        if is_address(source):
+            self.client = WeightClient(source, held=held, in_place=in_place)
+            if untrained is not None:
+                self._untrained_client = WeightClient(source, held=untrained, service=UNTRAINED_SERVICE)
+        else:
+            self.client = FolderClient(source, held, with_untrained=untrained is not None)
+        self.untrained: dict[str, np.ndarray] = {}
+        """The untrained tensors that go with the last version."""
         self.problem = ""
         """Why the last poll failed."""
         self._last = NO_VERSION
@@ -59,11 +78,26 @@ class WeightSource:
         if isinstance(self.client, WeightClient):  # The positions are large, so the client must not keep them.
             changed, self.client.changed = self.client.changed, {}
         earlier = self._last, self._last_content
+        self._last = NO_VERSION  # If the next line fails, the next pull must return this version again.
+        self.untrained = self._pull_untrained()
         self._last = Version(self.client.lineage, state[WEIGHTS_SEQ_NO])
         self._last_content = self.client.digest, self.client.config, self.client.adapter
         if (self._last, self._last_content) == earlier:  # A folder is read again even if it was only touched.
             return None
         return Pulled(self._last, state["weights"], changed)
+
+    def _pull_untrained(self) -> dict[str, np.ndarray]:
+        if isinstance(self.client, FolderClient):
+            return self.client.untrained
+        if not self._untrained_client:
+            return {}
+        try:
+            state = self._untrained_client.pull_if_newer(NO_VERSION.number, wait=HASHING_SECONDS)
+        except NoSuchService:  # A plain weight service, whose versions are all that there is.
+            return {}
+        if state is None:
+            raise ConnectionError(f"The weight service at {self.client.address} did not send its untrained tensors.")
+        return state["weights"]
 
     def poll(self) -> Pulled | None:
         """Like `pull`, but made for a loop: it waits a while, and logs each new failure instead of raising it."""
@@ -112,3 +146,5 @@ class WeightSource:
     def close(self) -> None:
         self._closed = True
         self.client.close()
+        if self._untrained_client:
+            self._untrained_client.close()

@@ -48,12 +48,17 @@ class _NotStarted(ConnectionError):
     """Nothing listens at the service's address, and this client has never reached anything there."""
 
 
+class NoSuchService(ConnectionError):
+    """Something answers at the address, but it lacks the service that was called."""
+
+
 class WeightClient:
     """Pulls versions from the weight service at `address`. Use it from one thread at a time.
 
     The client holds the weights that it last returned, or `held` before the first pull, and downloads only what differs
     from them. With `in_place`, a pull writes the new version into those same arrays, once all of it has arrived and
-    been verified. A version larger than `max_bytes`, by default the machine's memory, is refused.
+    been verified. A version larger than `max_bytes`, by default the machine's memory, is refused. `service` is the
+    gRPC service that pulls go to.
 
     A failed call raises `ConnectionError`, or `PermissionError` for a wrong token, or `ValueError` for a version
     that cannot be sent or read.
@@ -67,6 +72,7 @@ class WeightClient:
         in_place: bool = False,
         connections: int = 4,
         max_bytes: int | None = None,
+        service: str = SERVICE,
     ) -> None:
         if connections < 1:
             raise ValueError(f"connections must be at least 1, not {connections}.")
@@ -85,6 +91,7 @@ class WeightClient:
         self.made_contact = False
         """Whether any call has reached the service."""
         self._closed = Event()
+        self._service = service
         self._in_place = in_place
         self._counting = Lock()
         self._max_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if max_bytes is None else max_bytes
@@ -253,7 +260,8 @@ class WeightClient:
         return snapshot.weights[entries[0].name]
 
     def _call(self, channel: grpc.Channel, method: str, request: Any, calls: ExitStack) -> Iterator[Frame]:
-        call: Any = channel.unary_stream(f"/{SERVICE}/{method}")(request.SerializeToString(), metadata=self._metadata)
+        path = f"/{self._service}/{method}"
+        call: Any = channel.unary_stream(path)(request.SerializeToString(), metadata=self._metadata)
         calls.callback(call.cancel)
         return map(self._read, call)
 
@@ -275,6 +283,7 @@ class WeightClient:
                 grpc.StatusCode.UNAUTHENTICATED: PermissionError,
                 grpc.StatusCode.FAILED_PRECONDITION: ValueError,
                 grpc.StatusCode.ABORTED: _Superseded,
+                grpc.StatusCode.UNIMPLEMENTED: NoSuchService,
             }
             self.made_contact |= not _nothing_listens(error)
             kind = kinds.get(error.code(), ConnectionError) if self.made_contact else _NotStarted

@@ -2,11 +2,12 @@
 
 import threading
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import grpc
+import numpy as np
 
 from bridge.net.rpc import Server, Services
 from bridge.transfer import framing
@@ -14,9 +15,10 @@ from bridge.transfer.framing import Payload
 from bridge.transfer.store import WeightStore
 from bridge.transfer.version_cache import Route, Transfer, VersionGone
 from bridge.v1 import weights_pb2 as wire
-from bridge.versions import NO_VERSION, Version, from_wire, to_wire
+from bridge.versions import NO_VERSION, WEIGHTS_SEQ_NO, Version, from_wire, to_wire
 
 SERVICE = "bridge.v1.WeightService"
+UNTRAINED_SERVICE = "bridge.v1.UntrainedService"
 CHUNK_BYTES = 2**20
 # A large mixture of experts has enough tensors for its manifest to pass gRPC's 4 MB limit.
 ENTRIES_PER_MESSAGE = 1024
@@ -43,19 +45,25 @@ class WeightService:
         self._counting = threading.Lock()
 
     def as_services(self) -> Services:
-        # The generated registration cannot be used, because pulls answer with messages that are already serialised.
         handlers: dict[str, Any] = {
             "GetVersion": grpc.unary_unary_rpc_method_handler(
                 self._get_version, None, wire.GetVersionResponse.SerializeToString
             ),
-            "PullIfNewer": grpc.unary_stream_rpc_method_handler(self._pull, wire.PullIfNewerRequest.FromString),
-            "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch, wire.FetchRequest.FromString),
             "GetFiles": grpc.unary_stream_rpc_method_handler(
                 self._get_files, None, wire.GetFilesResponse.SerializeToString
             ),
         }
-        generic = grpc.method_handlers_generic_handler(SERVICE, handlers)
-        return {SERVICE: lambda server: server.add_generic_rpc_handlers([generic])}
+        return self._with_pulls(SERVICE, handlers)
+
+    def _with_pulls(self, name: str, handlers: dict[str, Any]) -> Services:
+        """Return the service `name`, which has `handlers` and the two calls that send tensors."""
+        # The generated registration cannot be used, because pulls answer with messages that are already serialised.
+        pulls = {
+            "PullIfNewer": grpc.unary_stream_rpc_method_handler(self._pull, wire.PullIfNewerRequest.FromString),
+            "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch, wire.FetchRequest.FromString),
+        }
+        generic = grpc.method_handlers_generic_handler(name, handlers | pulls)
+        return {name: lambda server: server.add_generic_rpc_handlers([generic])}
 
     def _get_version(self, request: bytes, context: grpc.ServicerContext) -> wire.GetVersionResponse:
         return wire.GetVersionResponse(version=to_wire(self._store.newest.version))
@@ -158,6 +166,19 @@ class WeightService:
         with self._counting:
             self.bytes_sent += len(data)
         return chunk, data
+
+
+class UntrainedService(WeightService):
+    """Serves the tensors that are not trained, such as a vision tower. Only a client that writes folders needs them."""
+
+    def __init__(self) -> None:
+        super().__init__(WeightStore())
+
+    def offer(self, tensors: Mapping[str, np.ndarray]) -> None:
+        self._store.push({WEIGHTS_SEQ_NO: self._store.get_version() + 1, "weights": tensors})
+
+    def as_services(self) -> Services:
+        return self._with_pulls(UNTRAINED_SERVICE, {})
 
 
 def serve_weights(store: WeightStore, address: str, *, insecure: bool = False) -> Server:

@@ -236,3 +236,127 @@ class WeightService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class UntrainedServiceStub:
+    """Serves the tensors that a model has besides the trained ones, such as a vision tower. They are in no version of the
+    WeightService, and only a client that writes whole folders needs them. A source may lack this service.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.PullIfNewer = channel.unary_stream(
+                '/bridge.v1.UntrainedService/PullIfNewer',
+                request_serializer=bridge_dot_v1_dot_weights__pb2.PullIfNewerRequest.SerializeToString,
+                response_deserializer=bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+                _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/bridge.v1.UntrainedService/Fetch',
+                request_serializer=bridge_dot_v1_dot_weights__pb2.FetchRequest.SerializeToString,
+                response_deserializer=bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+                _registered_method=True)
+
+
+class UntrainedServiceServicer:
+    """Serves the tensors that a model has besides the trained ones, such as a vision tower. They are in no version of the
+    WeightService, and only a client that writes whole folders needs them. A source may lack this service.
+    """
+
+    def PullIfNewer(self, request, context):
+        """As in WeightService. The manifest has the tensors' names in the model's files, and may be empty.
+        Its version is unrelated to those of the WeightService.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """As in WeightService.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_UntrainedServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'PullIfNewer': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullIfNewer,
+                    request_deserializer=bridge_dot_v1_dot_weights__pb2.PullIfNewerRequest.FromString,
+                    response_serializer=bridge_dot_v1_dot_weights__pb2.PullReply.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=bridge_dot_v1_dot_weights__pb2.FetchRequest.FromString,
+                    response_serializer=bridge_dot_v1_dot_weights__pb2.PullReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'bridge.v1.UntrainedService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('bridge.v1.UntrainedService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class UntrainedService:
+    """Serves the tensors that a model has besides the trained ones, such as a vision tower. They are in no version of the
+    WeightService, and only a client that writes whole folders needs them. A source may lack this service.
+    """
+
+    @staticmethod
+    def PullIfNewer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bridge.v1.UntrainedService/PullIfNewer',
+            bridge_dot_v1_dot_weights__pb2.PullIfNewerRequest.SerializeToString,
+            bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/bridge.v1.UntrainedService/Fetch',
+            bridge_dot_v1_dot_weights__pb2.FetchRequest.SerializeToString,
+            bridge_dot_v1_dot_weights__pb2.PullReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

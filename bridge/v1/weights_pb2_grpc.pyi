@@ -107,3 +107,58 @@ class WeightServiceServicer(metaclass=_abc_1.ABCMeta):
         """The tokenizer and the other small files of the newest version's HuggingFace folder."""
 
 def add_WeightServiceServicer_to_server(servicer: WeightServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class UntrainedServiceStub:
+    """Serves the tensors that a model has besides the trained ones, such as a vision tower. They are in no version of the
+    WeightService, and only a client that writes whole folders needs them. A source may lack this service.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> UntrainedServiceAsyncStub: ...
+    PullIfNewer: _grpc.UnaryStreamMultiCallable[_weights_pb2.PullIfNewerRequest, _weights_pb2.PullReply]
+    """As in WeightService. The manifest has the tensors' names in the model's files, and may be empty.
+    Its version is unrelated to those of the WeightService.
+    """
+    Fetch: _grpc.UnaryStreamMultiCallable[_weights_pb2.FetchRequest, _weights_pb2.PullReply]
+    """As in WeightService."""
+
+@_typing.type_check_only
+class UntrainedServiceAsyncStub(UntrainedServiceStub):
+    """Serves the tensors that a model has besides the trained ones, such as a vision tower. They are in no version of the
+    WeightService, and only a client that writes whole folders needs them. A source may lack this service.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    PullIfNewer: _aio.UnaryStreamMultiCallable[_weights_pb2.PullIfNewerRequest, _weights_pb2.PullReply]  # type: ignore[assignment]
+    """As in WeightService. The manifest has the tensors' names in the model's files, and may be empty.
+    Its version is unrelated to those of the WeightService.
+    """
+    Fetch: _aio.UnaryStreamMultiCallable[_weights_pb2.FetchRequest, _weights_pb2.PullReply]  # type: ignore[assignment]
+    """As in WeightService."""
+
+class UntrainedServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Serves the tensors that a model has besides the trained ones, such as a vision tower. They are in no version of the
+    WeightService, and only a client that writes whole folders needs them. A source may lack this service.
+    """
+
+    @_abc_1.abstractmethod
+    def PullIfNewer(
+        self,
+        request: _weights_pb2.PullIfNewerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_weights_pb2.PullReply], _abc.AsyncIterator[_weights_pb2.PullReply]]:
+        """As in WeightService. The manifest has the tensors' names in the model's files, and may be empty.
+        Its version is unrelated to those of the WeightService.
+        """
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _weights_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_weights_pb2.PullReply], _abc.AsyncIterator[_weights_pb2.PullReply]]:
+        """As in WeightService."""
+
+def add_UntrainedServiceServicer_to_server(servicer: UntrainedServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

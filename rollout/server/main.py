@@ -14,6 +14,7 @@ from grpc_health.v1 import health
 
 from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder, locate, read_companions
+from bridge.hf.tensor_names import has_tower
 from bridge.net import http as web
 from bridge.net import rpc
 from bridge.net.security import token_metadata, uses_tls
@@ -98,7 +99,10 @@ def _choose_trainer(settings: ServeSettings) -> str | None:
 
 def identify(name: str, model: ModelFolder, settings: ServeSettings) -> ModelIdentity:
     """Describe the model as vLLM will see it, after the engine arguments `hf_overrides` and `tokenizer`."""
-    config = model.config | settings.engine_args.get("hf_overrides", {})
+    overrides = settings.engine_args.get("hf_overrides", {})
+    config = model.config | overrides
+    if has_tower(model.config):  # vLLM merges the overrides of an inner config into it.
+        config["text_config"] = model.config["text_config"] | overrides.get("text_config", {})
     files = read_companions(model.path)
     if tokenizer := settings.engine_args.get("tokenizer"):
         # The generation config still comes from the model's own folder.

@@ -12,6 +12,7 @@ from bridge.hf.expert_layouts import experts_of
 from bridge.hf.export import write_model
 from bridge.hf.fp8 import config_for, in_fp8
 from bridge.hf.model_folder import ModelFolder, read_companions
+from bridge.hf.tensor_names import name_in_memory
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ def prepared(model: ModelFolder, quantization: str | None) -> Iterator[ModelFold
     A copy is needed to quantize, and for a Mixtral saved by transformers 5, whose tensor names vLLM does not know.
     """
     stored = model.stored if experts_of(model.config) else {}
-    renamed = any(name != tensor.source for name, tensor in stored.items() if ".experts." not in name)
+    sources = {name: tensor.source for name, tensor in stored.items() if ".experts." not in name}
+    renamed = any(name != name_in_memory(source, model.config) for name, source in sources.items())
     if not (quantization or renamed):
         yield model
         return

@@ -1,17 +1,20 @@
 """Reads the policy's model folder and checks it against the run's settings, without loading the weights."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from bridge.errors import UserError
+from bridge.hf import untrained
 from bridge.hf.adapter import Adapter, peft_config
 from bridge.hf.fp8 import config_for, quantized_parameters
 from bridge.hf.lora import read_changes, uniform_factors
 from bridge.hf.model_folder import CHAT_TEMPLATE, ModelFolder, read_companions
+from bridge.hf.tensor_names import has_tower
+from bridge.hf.tensors import NO_TENSORS, LazyTensors
 from bridge.models.architecture import Architecture, fp8_block, read_architecture
 from bridge.models.names import Parameter, adapted_modules, adapter_parameters
 from bridge.transfer.manifest import content_digest
@@ -73,6 +76,14 @@ class CheckedModel:
         return Adapter(self.adapter_config, content_digest(self.folder.shapes, self.folder.read))
 
     @cached_property
+    def untrained(self) -> LazyTensors:
+        """The tensors that every copy of the trained model gets unchanged. An adapter leaves them in its base."""
+        if self.adapter_config is not None:
+            return NO_TENSORS
+        layout, read = untrained.of_folder(self.folder)
+        return layout, cache(read)  # Checkpoints and publishing share one copy in memory.
+
+    @cached_property
     def expected(self) -> Expected:
         """What a server of the policy must have loaded, if it will be sent weights."""
         return Expected(describe(self.base_name, self.folder.config, self.files))
@@ -112,6 +123,7 @@ def read_model(config: RunConfig, with_weights: bool = True) -> CheckedModel:
     files = read_companions(folder.path)
     if template := read_template(config.model):
         files[CHAT_TEMPLATE] = template.encode()
+    adapter_config = peft_config(origin.name, lora.rank, lora.alpha, adapted, has_tower(folder.config))
     model = CheckedModel(
         name=config.model.path,
         base_name=origin.name,
@@ -121,7 +133,7 @@ def read_model(config: RunConfig, with_weights: bool = True) -> CheckedModel:
         files=files,
         published_config=config_for(folder.config, quantization),
         quantized=quantized_parameters(architecture) if quantization else [],
-        adapter_config=peft_config(origin.name, lora.rank, lora.alpha, adapted) if lora.rank else None,
+        adapter_config=adapter_config if lora.rank else None,
     )
     if origin.adapter:
         _add_adapter(model, origin.adapter, config, with_weights)

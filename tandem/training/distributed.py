@@ -50,9 +50,7 @@ class DistributedTrainer:
         self._model = model
         self._publisher = publisher
         self._signals = signals
-        # A checkpoint of the whole model also gets the tensors that are not trained. An adapter's base has its own.
-        untrained_from = None if config.lora.rank else model.folder
-        self._saver = Saver(config.checkpoint_folder, config.trainer.keep_checkpoints, untrained_from)
+        self._saver = Saver(config.checkpoint_folder, config.trainer.keep_checkpoints, model.untrained)
         lockstep.register(self, publisher, self._saver)
 
     @property
@@ -168,8 +166,8 @@ class DistributedTrainer:
 def open_trainer(config: RunConfig, model: CheckedModel, services: Services) -> Iterator[DistributedTrainer]:
     """Start this host's weight server, which also offers `services`, and yield the trainer."""
     if hosts.index() == 0:
-        publisher = Publisher(config.weights, model.published_config, model.files, model.adapter)
-    else:  # Only process 0 writes the sync folder and describes the adapter.
+        publisher = Publisher(config.weights, model.published_config, model.files, model.adapter, model.untrained)
+    else:  # Only process 0 writes the sync folder, describes the adapter and serves the untrained tensors.
         without_folder = config.weights.model_copy(update={"folder": None})
         publisher = Publisher(without_folder, model.published_config, model.files, None)
     with ExitStack() as stack:

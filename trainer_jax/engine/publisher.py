@@ -7,12 +7,13 @@ from typing import Any
 from bridge import WeightStore
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter
+from bridge.hf.tensors import NO_TENSORS, LazyTensors, as_lazy, read_all
 from bridge.net.rpc import Services
 from bridge.settings import WeightSettings
 from bridge.sync.publisher import FolderPublisher
 from bridge.transfer.piece_exchange import PieceExchange
 from bridge.transfer.pieces import Piece, VersionUpdate
-from bridge.transfer.service import WeightService
+from bridge.transfer.service import UntrainedService, WeightService
 from bridge.transfer.shards import Shards
 from bridge.versions import Version
 
@@ -21,10 +22,18 @@ CLOSING_SECONDS = 5
 
 
 class Publisher:
-    """Serves one host's share of each version's tensors. The publisher of process 0 also lists all hosts' shares."""
+    """Serves one host's share of each version's tensors. The publisher of process 0 also lists all hosts' shares.
+
+    The model's `untrained` tensors are in no version. They go only to the sync folder and to clients that ask for them.
+    """
 
     def __init__(
-        self, settings: WeightSettings, config: Mapping[str, Any], files: Mapping[str, bytes], adapter: Adapter | None
+        self,
+        settings: WeightSettings,
+        config: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        adapter: Adapter | None,
+        untrained: LazyTensors = NO_TENSORS,
     ) -> None:
         self._store = WeightStore()
         self._config = config
@@ -32,16 +41,20 @@ class Publisher:
         self._adapter = adapter
         self.service = WeightService(self._store)
         self.lineage = self._store.lineage
+        held = read_all(untrained)
+        self._untrained = UntrainedService()
+        self._untrained.offer(held)
         self._folder: FolderPublisher | None = None
         if settings.folder:
-            self._folder = FolderPublisher(settings.folder, settings.keep, config, files, adapter)
+            self._folder = FolderPublisher(settings.folder, settings.keep, config, files, adapter, as_lazy(held))
         self._shards: Shards | None = None
         self._exchange = PieceExchange()
         self._devices_free = threading.Event()
         self._devices_free.set()
 
     def as_services(self, several_hosts: bool) -> Services:
-        return {**self.service.as_services(), **(self._exchange.as_services() if several_hosts else {})}
+        exchange = self._exchange.as_services() if several_hosts else {}
+        return {**self.service.as_services(), **self._untrained.as_services(), **exchange}
 
     def connect(self, addresses: Sequence[str], host: int, lineage: str, secret: str) -> None:
         """Connect to the other hosts' publishers, as number `host` of `addresses`. All give the same other values."""

@@ -65,6 +65,25 @@ def fill_positions(
     seq_lens[len(states) :] = 0
 
 
+def fill_multimodal_positions(
+    positions: Tensor,
+    prompt_positions: Tensor,
+    prompt_shifts: Tensor,
+    states: Tensor,
+    query_starts: Tensor,
+    prefill_lens: Tensor,
+    num_computed: Tensor,
+) -> None:
+    """Write each token's position along each axis of a multimodal RoPE, such as Qwen3.5's, to `positions`.
+
+    `prompt_positions` has one row for each request and axis. After the prompt, a token has its index plus a shift.
+    """
+    state, offset = locate_tokens(states, query_starts)
+    index = (num_computed[state] + offset).long()
+    in_prompt = prompt_positions.unflatten(0, (-1, len(positions)))[state, :, index].T
+    positions[:, : len(state)] = torch.where(index < prefill_lens[state], in_prompt, index + prompt_shifts[state])
+
+
 def fill_decode_tokens(
     input_ids: Tensor,
     states: Tensor,

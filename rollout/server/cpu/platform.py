@@ -26,6 +26,7 @@ KERNELS = {
     "compute_slot_mapping_cpu": batch.fill_slots,
     "prepare_prefill_inputs_cpu": batch.fill_prefill_tokens,
     "prepare_pos_seq_lens_cpu": batch.fill_positions,
+    "prepare_mrope_positions_cpu": batch.fill_multimodal_positions,
     "combine_sampled_and_draft_tokens_cpu": batch.fill_decode_tokens,
     "get_prompt_logprobs_token_ids_cpu": batch.next_prompt_tokens,
     "post_update_cpu": batch.record_step,

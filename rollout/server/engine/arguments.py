@@ -11,6 +11,7 @@ from vllm.config.lora import MaxLoRARanks
 from bridge.errors import UserError, suggestion
 from bridge.hf.expert_layouts import experts_of
 from bridge.hf.model_folder import CONFIG, ModelFolder, read_json
+from bridge.hf.tensor_names import has_tower
 from bridge.models.architecture import fp8_block
 from rollout.server.gpu.dtypes import check_gpu_dtype
 from rollout.server.gpu.limits import memory_limits
@@ -36,18 +37,27 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
         **settings.model_dump(include=own_settings, exclude_none=True),
         **settings.engine_args,
         "model": str(model),
-        # The trainer's logits are float32 too.
-        "hf_overrides": {"head_dtype": "float32", **settings.engine_args.get("hf_overrides", {})},
+        "hf_overrides": _config_overrides(config, settings.engine_args.get("hf_overrides", {})),
         # Otherwise logprobs ignore the temperature, and the model's generation config supplies sampling defaults.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "weight_transfer_config": WeightTransferConfig(backend=TRANSFER_BACKEND),
     }
+    if has_tower(config):  # No version holds the tower, so vLLM must not build it.
+        arguments["language_model_only"] = True
     if on_cpu:
         return arguments
     check_gpu_dtype(settings, config)
     reloads = isinstance(settings, ServeSettings) and bool(settings.weights) and not settings.max_lora_rank
     return arguments | memory_limits(ModelFolder(model), arguments, reloads)
+
+
+def _config_overrides(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return the user's `hf_overrides`, with the head in float32 as the trainer's is."""
+    overrides = {"head_dtype": "float32", **given}
+    if has_tower(config):  # vLLM builds Gemma's language model from the inner config alone.
+        overrides["text_config"] = {"head_dtype": overrides["head_dtype"], **given.get("text_config", {})}
+    return overrides
 
 
 def _defaults(config: dict[str, Any], settings: EngineSettings, on_cpu: bool) -> dict[str, Any]:

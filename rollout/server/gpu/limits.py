@@ -9,6 +9,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder
+from bridge.hf.tensor_names import architecture_of
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.memory import CONTEXT_BYTES, MIN_SEQUENCES, TOKENS_PER_SEQUENCE, sampling_bytes, update_bytes
 
@@ -44,7 +45,9 @@ def memory_limits(model: ModelFolder, arguments: dict[str, Any], reloads: bool) 
     if arguments.keys() & _BATCH_ARGUMENTS:
         return limits
     weights = sum(tensors.values()) / arguments.get("pipeline_parallel_size", 1)
-    return limits | _batch_limits((share or MAX_SHARE) * total - weights - cache, model.config.get("vocab_size"))
+    architecture = architecture_of(model.config)
+    vocabulary = architecture.vocab_size if architecture else model.config.get("vocab_size")
+    return limits | _batch_limits((share or MAX_SHARE) * total - weights - cache, vocabulary)
 
 
 def _batch_limits(free: float, vocabulary: int | None) -> dict[str, int]:

@@ -11,13 +11,14 @@ import numpy as np
 
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter
-from bridge.hf.expert_layouts import parts_of
+from bridge.hf.expert_layouts import TensorPart
 from bridge.hf.fp8 import FP8
 from bridge.hf.model_folder import FLOAT_DTYPES, ModelFolder
 from bridge.models.architecture import fp8_block, read_architecture
 from bridge.models.families import FAMILIES
-from bridge.models.names import Shape, adapter_parameters, check_tensors, is_derived, tensor_shapes
+from bridge.models.names import Shape, adapter_parameters, check_tensors, tensor_shapes
 from rollout.model_identity import computation
+from rollout.server.weights.host_copy import loaded_parts
 
 # vLLM would refuse an adapter with any of these config fields, or compute something else than the trainer.
 UNSUPPORTED_IN_ADAPTER = ("use_dora", "alpha_pattern", "rank_pattern", "modules_to_save", "fan_in_fan_out", "lora_bias")
@@ -44,12 +45,13 @@ def check_version(
     if not adapter and serves_fp8 and not is_fp8:
         raise UserError("It is not in FP8, but this server's model is.")
     expected = _adapter_shapes(weights, adapter, model, base_digest, max_lora_rank) if adapter else model.shapes
-    shapes = {name: array.shape for name, array in weights.items() if not is_derived(name, model.tied)}
-    parts = parts_of(shapes, model.config)
+    shapes = {name: array.shape for name, array in weights.items()}
+    parts = {name: TensorPart(name) for name in shapes} if adapter else loaded_parts(shapes, model)
     check_tensors("It", {name: part.shape_in(weights[part.source].shape) for name, part in parts.items()}, expected)
-    for name, array in weights.items():
-        if array.dtype not in FLOAT_DTYPES.values() or (adapter and array.dtype == FP8):
-            raise UserError(f"{name} has the unsupported dtype {array.dtype}.")
+    for part in parts.values():
+        dtype = weights[part.source].dtype
+        if dtype not in FLOAT_DTYPES.values() or (adapter and dtype == FP8):
+            raise UserError(f"{part.source} has the unsupported dtype {dtype}.")
     if serves_fp8 and not adapter:
         for name, part in parts.items():
             if (weights[part.source].dtype == FP8) != (model.dtype(name) == FP8):

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bridge.hf.expert_layouts import parts_of
+from bridge.hf.expert_layouts import TensorPart, parts_of
 from bridge.hf.model_folder import ModelFolder
 from bridge.hf.tensors import Layout
-from bridge.models.names import is_derived
+from bridge.models.names import Shape, is_derived
 from bridge.transfer.delta import changed_positions
 from rollout.server.weights.shared_arrays import Location, SharedArrays
 
@@ -17,6 +17,11 @@ ChangedPositions = dict[str, np.ndarray | None]
 # If more than this share of a tensor changed, it is copied whole. That is about as fast, and stores no positions.
 MAX_SPARSE_SHARE = 1 / 32
 COMPARED_AT_ONCE = 2**22
+
+
+def loaded_parts(shapes: Mapping[str, Shape], model: ModelFolder) -> dict[str, TensorPart]:
+    """Locate the tensors that vLLM loads among a version's. Each expert is one, even if the version fuses them."""
+    return {name: part for name, part in parts_of(shapes, model.config).items() if not is_derived(name, model.tied)}
 
 
 class HostCopy:
@@ -28,9 +33,7 @@ class HostCopy:
         self.weights = self._shared.arrays
         for name, array in self.weights.items():
             array[...] = read(name)
-        # vLLM gets each expert as tensors of its own, even from a version that fuses them.
-        shapes = {name: shape for name, (_, shape) in layout.items() if not is_derived(name, model.tied)}
-        self._parts = parts_of(shapes, model.config)
+        self._parts = loaded_parts({name: shape for name, (_, shape) in layout.items()}, model)
         self.locations = {name: self._locate(name) for name in self._parts}
         """For each tensor that vLLM loads, where it is in the shared file."""
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from bridge.checkpoint.format import Checkpoint, Info, save
 from bridge.checkpoint.saver import Saver
 from bridge.convert.folders import convert
+from bridge.hf import untrained
 from bridge.hf.adapter import Adapter, peft_config
 from bridge.hf.model_folder import ModelFolder, read_companions
 from bridge.transfer.manifest import content_digest
@@ -91,7 +92,7 @@ def test_they_take_the_dtype_that_is_asked_for(glm, tmp_path):
 def test_a_runs_checkpoint_holds_them_even_if_the_source_is_gone(glm, tmp_path):
     model, checkpoint = glm
     source, converted = ModelFolder(shutil.copytree(model, tmp_path / "source")), Checkpoint(checkpoint)
-    saver = Saver(tmp_path / "checkpoints", 1, source)
+    saver = Saver(tmp_path / "checkpoints", 1, untrained.of_folder(source))
     shutil.rmtree(source.path)
     saver.save(Info(step=5, dtypes=converted.info.dtypes), converted.files, {"params": converted.restore("params")})
     saver.wait()
