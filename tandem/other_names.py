@@ -8,7 +8,7 @@ from typing import Any
 
 # Each of our settings, and its other names. A name also matches the end of a longer dotted one. The longest wins.
 OTHER_NAMES = {
-    "run_dir": "output_dir default_local_dir save",
+    "run_dir": "output_dir default_local_dir save load",
     "model.path": "model_name_or_path model_name model.name hf_checkpoint actor_rollout_ref.model.path",
     "model.chat_template": "custom_chat_template chat_template_path",
     "model.chat_template_kwargs": "apply_chat_template_kwargs",
@@ -27,6 +27,8 @@ OTHER_NAMES = {
     "eval.rollouts_per_example eval.n",
     "eval.max_new_tokens": "eval_max_response_len eval.max_response_length eval.max_completion_length eval.max_tokens",
     "eval.temperature": "val_kwargs.temperature eval_temperature",
+    "eval.max_rows": "val_max_samples",
+    "eval.top_k": "val_kwargs.top_k",
     "eval.top_p": "val_kwargs.top_p eval_top_p",
     "rollout.prompts_per_step": "train_batch_size rollout_batch_size",
     "rollout.n_samples_per_prompt": "num_generations rollout.n rollouts_per_example group_size",
@@ -34,10 +36,12 @@ OTHER_NAMES = {
     "rollout.max_total_tokens": "rollout_max_context_len seq_len",
     "rollout.temperature": "rollout_temperature actor_rollout_ref.rollout.temperature sampling.temperature",
     "rollout.custom_rm_path": "custom_reward_function custom_reward_function.path reward_funcs",
+    "rollout.reward_kwargs": "custom_reward_function.reward_kwargs",
+    "rollout.plugin_options": "custom_config_path",
     "rollout.max_staleness": "max_async_level max_off_policy_steps",
     "rollout.max_turns": "max_assistant_turns",
-    "algorithm.name": "adv_estimator advantage_estimator loss_type",
-    "algorithm.normalisation": "loss_agg_mode normalization",
+    "algorithm.name": "adv_estimator advantage_estimator",
+    "algorithm.normalisation": "loss_agg_mode loss_type calculate_per_token_loss normalization",
     "algorithm.clip_low": "clip_ratio clip_ratio_low epsilon eps_clip",
     "algorithm.clip_high": "clip_ratio_high epsilon_high eps_clip_high",
     "algorithm.kl_weight": "beta kl_coef kl_loss_coef",
@@ -62,18 +66,18 @@ OTHER_NAMES = {
     "trainer.offload_optimizer": "optimizer_offload optimizer_cpu_offload",
     "trainer.save_every": "save_freq save_steps save_interval ckpt.interval",
     "trainer.keep_checkpoints": "save_total_limit max_actor_ckpt_to_keep",
-    "trainer.mesh.context": "context_parallel_size ulysses_sequence_parallel_size",
-    "trainer.mesh.expert": "expert_model_parallel_size",
+    "trainer.mesh.context": "context_parallel_size ulysses_sequence_parallel_size model.cp",
+    "trainer.mesh.expert": "expert_model_parallel_size model.ep",
     "trainer.mesh.tensor": "tensor_model_parallel_size",
-    "trainer.hosts.count": "nnodes actor_num_nodes",
+    "trainer.hosts.count": "nnodes actor_num_nodes num_train_nodes",
     "lora.rank": "lora_rank lora_r lora.r",
     "lora.alpha": "lora_alpha",
     "lora.targets": "target_modules lora_target_modules",
     "server.tensor_parallel_size": "rollout.tensor_model_parallel_size vllm_tensor_parallel_size "
-    "rollout_num_gpus_per_engine",
+    "rollout_num_gpus_per_engine inference.parallel.tp",
     "server.gpu_memory_utilization": "rollout.gpu_memory_utilization vllm_gpu_memory_utilization "
     "sglang_mem_fraction_static",
-    "server.max_model_len": "vllm_max_model_length",
+    "server.max_model_len": "vllm_max_model_length rollout.max_model_len",
     "metrics.wandb_project": "project_name wandb.project",
 }
 _OURS = {theirs: ours for ours, names in OTHER_NAMES.items() for theirs in names.split()}

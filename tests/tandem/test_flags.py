@@ -136,6 +136,8 @@ def test_every_suggested_setting_exists_and_no_other_name_has_two_meanings():
         ("trainer.lr = 1e-6", "", "trainer.lr is not a setting. Did you mean trainer.learning_rate?"),
         ("data.max_response_length = 9", "", "Did you mean rollout.max_new_tokens?"),
         ("eval.max_response_length = 9", "", "Did you mean eval.max_new_tokens?"),
+        ('loss_type = "dapo"', "", "Did you mean algorithm.normalisation?"),
+        ("inference.parallel.tp = 8", "", "Did you mean server.tensor_parallel_size for inference.parallel.tp?"),
         ("num_generations = 4", "", "Did you mean rollout.n_samples_per_prompt?"),
         ("critic.optim.lr = 1e-5", "", "Did you mean algorithm.critic_learning_rate for critic.optim.lr?"),
         ("", "--lr=1e-6", "Did you mean --trainer.learning-rate?"),
