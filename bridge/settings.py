@@ -79,18 +79,18 @@ def named_object(path: str) -> Any:
 
 
 @contextmanager
-def naming_objects() -> Iterator[Callable[[Any, str], str]]:
+def naming_objects(replace: bool = False) -> Iterator[Callable[[Any, str], str]]:
     """Yield `name(value, wanted)`, which returns text that stands for `value` until the block ends.
 
     So settings stay plain text, which can be saved and compared. If another object has the `wanted` name, a number is
-    appended to it.
+    appended to it. With `replace`, a later object of this block takes the name over instead.
     """
     paths: list[str] = []
 
     def name(value: Any, wanted: str) -> str:
         path = OBJECT_PREFIX + wanted
         number = 1
-        while path in _objects and not (path in paths and _objects[path] is value):
+        while path in _objects and not (path in paths and (replace or _objects[path] is value)):
             number += 1
             path = f"{OBJECT_PREFIX}{wanted}_{number}"
         _objects[path] = value

@@ -208,7 +208,7 @@ def _check_secrets_present(values: Mapping[str, Any]) -> None:
     hidden_again = by_dotted_name(redact_settings(filled))
     for name, value in by_dotted_name(values).items():
         if not isinstance(value, Mapping) and HIDDEN in str(value) and HIDDEN in str(hidden_again.get(name)):
-            raise UserError(f"{name} holds a secret that was left out when the file was saved. Give it as a flag.")
+            raise UserError(f"{name} holds a secret that was left out when the file was saved. Give it again.")
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -62,6 +62,6 @@ def check_flags_apply(written: Mapping[str, Any], flags: Mapping[str, Any], merg
         winners = [next((name for name in names if name in set_by_file), None) for names in ranked_higher]
         if winners and all(winners):
             raise UserError(
-                f"--{flag.replace('_', '-')} would have no effect, because {winners[0]} in the file has precedence. "
-                f"Remove {winners[0]} from the file, or give that setting as the flag."
+                f"{flag} would have no effect, because {winners[0]} in the config has precedence. "
+                f"Remove {winners[0]} from the config, or override that setting instead."
             )

@@ -28,7 +28,8 @@ def config_from_python(config: ConfigSource, overrides: Mapping[str, Any]) -> It
 
     A key of `config` or `overrides` is a section, or one setting as in `lora.rank` or `lora_rank`. Neither is changed.
     """
-    with naming_objects() as name_object:
+    # Each object is named after its setting, so one in `overrides` replaces its counterpart in `config`.
+    with naming_objects(replace=True) as name_object:
         if isinstance(config, Mapping):
             written = _nested(config, name_object)
             base = Path.cwd()
@@ -82,7 +83,7 @@ def _plain_section(section: type[Section], values: Any, prefix: str, name_object
         elif key == "path" and issubclass(section, SetSettings) and not _names_files(value):
             plain[key] = name_object(value, name)
         elif _takes_plugin(section, key):
-            plain[key] = _plain_value(_with_named_functions(value, name_object), name)
+            plain[key] = _plain_value(_with_named_functions(value, name, name_object), name)
         else:
             plain[key] = _plain_value(value, name)
     return plain
@@ -100,14 +101,15 @@ def _takes_plugin(section: type[Section], key: str) -> bool:
     return any(isinstance(marker, Anchored) and marker.resolve is anchor_plugin for marker in markers)
 
 
-def _with_named_functions(value: Any, name_object: NameObject) -> Any:
+def _with_named_functions(value: Any, setting: str, name_object: NameObject) -> Any:
     if isinstance(value, list | tuple):
-        return [_with_named_functions(each, name_object) for each in value]
+        return [_with_named_functions(each, f"{setting}.{index}", name_object) for index, each in enumerate(value)]
     if not callable(value):
         return value
     function = getattr(value, "func", value)  # A partial has the function in `func`.
     name = getattr(function, "__name__", type(function).__name__)
-    return name_object(value, re.sub(r"\W", "", name))
+    identifier = re.sub(r"\W", "", name)
+    return name_object(value, f"{setting}:{identifier}")
 
 
 def _plain_value(value: Any, name: str) -> Any:

@@ -90,7 +90,7 @@ def _check_no_checkpoint_is_missed(run: RunFolder, config: RunConfig, found: int
     # A copied run folder that has a checkpoint of its own does not need the original's later ones.
     is_copy = found and earlier.get("run_dir") != config.run_dir
     if (earlier_folder := earlier.get("trainer.checkpoint_dir")) and not is_copy:
-        advice_by_folder[earlier_folder] = f"Give --trainer.checkpoint-dir {earlier_folder}"
+        advice_by_folder[earlier_folder] = f"Set trainer.checkpoint_dir to {earlier_folder}"
     for folder, advice in advice_by_folder.items():
         if (newest := max(saved_steps(folder), default=0)) > found:
             raise UserError(

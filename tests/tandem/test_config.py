@@ -157,7 +157,8 @@ SETS = 'run_dir = "out"\nmodel.path = "m"\n[data.sets.a]\npath = "a.jsonl"\nrm_t
     ],
 )
 def test_a_flag_that_the_file_outranks_is_refused(load, text, flag, winner):
-    with pytest.raises(UserError, match=f"{flag.partition('=')[0]} would have no effect, because {winner}"):
+    setting = flag.partition("=")[0].removeprefix("--").replace("-", "_")
+    with pytest.raises(UserError, match=f"^{setting} would have no effect, because {winner}"):
         load(text, flag)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bridge.errors import UserError
-from bridge.settings import named_object
+from bridge.settings import named_object, split_plugin
 from tandem.config import load_config
 from tandem.inputs.python_settings import config_from_python
 from tandem.records.saved_settings import SavedSettings
@@ -57,9 +57,20 @@ def test_functions_and_rows_are_found_under_their_names_until_the_block_ends():
         assert named_object(config.eval.sets["easy"].path) is splits
         assert named_object(config.rollout.custom_rm_path) is first
         assert named_object(config.algorithm.advantage) is second
-        assert config.eval.custom_rm_path == "<python>:reward"
+        assert config.eval.custom_rm_path == "<python>:eval.custom_rm_path:reward"
     with pytest.raises(UserError, match="was not saved with the run"):
         named_object(config.data.path)
+
+
+def test_an_objects_name_does_not_depend_on_the_other_objects():
+    first, second, third = (lambda args, sample: 0), (lambda args, sample: 1), (lambda args, sample: 2)
+    written = BASE | {"data": [], "eval_custom_rm_path": first, "rollout_custom_rm_path": second}
+    with config_from_python(written, {"data": ROWS, "rollout_custom_rm_path": third}) as config:
+        assert config.data.path == "<python>:data.path"
+        assert named_object(config.data.path) is ROWS
+        paths = [config.eval.custom_rm_path, config.rollout.custom_rm_path]
+        assert [split_plugin(path)[1] for path in paths] == ["lambda", "lambda"]  # A reward's name in the metrics.
+        assert list(map(named_object, paths)) == [first, third]
 
 
 def test_the_same_call_made_again_changes_no_saved_setting(tmp_path):
@@ -81,6 +92,7 @@ def test_the_same_call_made_again_changes_no_saved_setting(tmp_path):
         (BASE, {"steps": 5}, "steps is not a setting. Did you mean trainer.steps"),
         (BASE, {"lr": 0.1}, "lr is not a setting. Did you mean trainer.learning_rate"),
         (BASE, {"rollout": {"custom_rm": reward}}, "rollout.custom_rm is not a setting"),
+        (BASE, {"trainer_epochs": 2}, "^trainer.epochs would have no effect, because trainer.steps in the config"),
         (BASE, {"trainer": 5}, "trainer = 5"),
         (BASE, {"trainer_steps": -1}, "trainer.steps = -1"),
         (BASE, {"rollout_rm_type": reward}, "rollout.rm_type cannot be an object of type function"),

@@ -191,7 +191,7 @@ def test_a_start_that_misses_the_checkpoints_is_refused_and_says_where_they_are(
     (run / "checkpoints").rename(elsewhere)
     refused("had a checkpoint of step 6, but there is none")
     train(finished, "--trainer.checkpoint-dir", elsewhere, "--trainer.steps", 7)
-    refused(f"is step 7 in {elsewhere}.* Give --trainer.checkpoint-dir {elsewhere}", "--trainer.steps", 8)
+    refused(f"is step 7 in {elsewhere}.* Set trainer.checkpoint_dir to {elsewhere}", "--trainer.steps", 8)
 
 
 def test_a_resume_with_another_optimizer_is_refused_and_changes_nothing(finished):
