@@ -97,6 +97,18 @@ def base_tensors(base: ModelFolder, dtype: str | None) -> LazyTensors:
 
 def merge_adapter(folder: Path, base: str | None, dtype: str | None, may_widen: bool) -> MergedModel:
     """Merge the PEFT adapter in `folder` into the model `base`, or by default into the one that it names."""
+    unmerged, change_of = _open_merge(folder, base, dtype)
+    return unmerged._replace(tensors=_with_changes(unmerged.tensors, change_of, may_widen))
+
+
+def share_lost_by_merging(folder: Path, base: str, dtype: str) -> float:
+    """Return the share of the PEFT adapter's change that is lost if the merged model is rounded to `dtype`."""
+    unmerged, change_of = _open_merge(folder, base, dtype)
+    return _share_lost(unmerged.tensors, change_of)
+
+
+def _open_merge(folder: Path, base: str | None, dtype: str | None) -> tuple[MergedModel, ChangeOf]:
+    """Check that the adapter fits its base. Return the model, which still has the base's values, and the changes."""
     adapter_config = read_json(folder / ADAPTER_CONFIG)
     check_is_lora(str(folder), adapter_config)
     model = ModelFolder(base or base_name(str(folder), adapter_config, "Set --merge"))
@@ -120,7 +132,7 @@ def merge_adapter(folder: Path, base: str | None, dtype: str | None, may_widen: 
             parts.append(changes.replaced[name] - read(name).astype(np.float32))
         return np.sum(parts, axis=0) if parts else None
 
-    return MergedModel(_with_changes(tensors, change_of, may_widen), config, companions_with(folder, model.path), model)
+    return MergedModel(tensors, config, companions_with(folder, model.path), model), change_of
 
 
 def _fitted_base(model: ModelFolder, changes: Changes, dtype: str | None) -> tuple[dict[str, Any], LazyTensors]:

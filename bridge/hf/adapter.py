@@ -26,6 +26,12 @@ from bridge.models.architecture import NESTED_PREFIX
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Older versions of PEFT saved a pickle of torch's, which only torch can read safely. This program converts it.
+PICKLED_WEIGHTS = "adapter_model.bin"
+CONVERT_PICKLE = (
+    f'import torch, safetensors.torch as st; weights = torch.load("{PICKLED_WEIGHTS}", "cpu", weights_only=True); '
+    f'st.save_file({{k: v.contiguous().clone() for k, v in weights.items()}}, "{ADAPTER_WEIGHTS}")'
+)
 
 
 class Adapter(NamedTuple):
@@ -115,7 +121,10 @@ def companions_with(adapter: Path, base: Path) -> dict[str, bytes]:
 
 def read_adapter(folder: Path) -> tuple[dict[str, np.ndarray], Adapter]:
     if not (folder / ADAPTER_WEIGHTS).exists():
-        raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}. Tandem reads only safetensors.")
+        raise UserError(
+            f"{folder} has no {ADAPTER_WEIGHTS}, and Tandem reads only safetensors. If the adapter has an "
+            f"{PICKLED_WEIGHTS}, run this in a local copy of its folder: python -c '{CONVERT_PICKLE}'"
+        )
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, "numpy", backend="pread") as opened:
             weights = {name: opened.get_tensor(name) for name in opened.offset_keys()}

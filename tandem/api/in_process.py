@@ -30,8 +30,6 @@ def run_in_process(source: ConfigSource, overrides: Mapping[str, Any]) -> RunRes
 
 def _train(source: ConfigSource, overrides: Mapping[str, Any]) -> RunResult:
     with config_from_python(source, overrides) as config:
-        if config.trainer.hosts.several:
-            raise UserError("`tandem.run` is for one machine. With trainer.hosts, start `tandem train` on each.")
         placement = plan_run(config)
         check_gpus_can_be_divided(placement)
         try:

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
@@ -31,6 +32,8 @@ from tandem.training.stop_signals import StopSignals
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+# How long the child may take to exit after its run. A thread that a plugin has left running would keep it for ever.
+EXIT_SECONDS = 15
 # The child takes on the caller's import path first, so that it finds the same modules, including this one.
 PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
@@ -147,3 +150,6 @@ def serve(reply_descriptor: int) -> None:
         outcome = Failure.of(error)
     with os.fdopen(reply_descriptor, "wb") as reply:
         pickle.dump(outcome, reply)
+    deadline = threading.Timer(EXIT_SECONDS, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()

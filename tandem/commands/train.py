@@ -35,6 +35,7 @@ from tandem.doctor.packages import require_trainer
 from tandem.inputs.demonstrations import read_demonstrations, read_held_out_loss
 from tandem.inputs.lengths import longest_prompt
 from tandem.inputs.model import CheckedModel, read_model, run_identity
+from tandem.inputs.origin import check_is_not_own_output
 from tandem.inputs.rollout_args import check_algorithm_plugins, distills, make_args
 from tandem.inputs.tasks import count_steps, read_evaluator, read_tasks
 from tandem.inputs.unused_settings import refuse_unused_settings
@@ -117,6 +118,7 @@ def _make_plan(config: RunConfig, placement: Placement | None, replay_folder: Pa
     """Read what this trainer needs, and raise `UserError` for every mistake that shows without the weights."""
     check_exposure(config.weights.listen, config.insecure)
     check_sinks(config.metrics, config.insecure)
+    check_is_not_own_output(config)
     model = read_model(config)
     model.folder.checked_parameters()
     refuse_unused_settings(config, has_experts=model.architecture.experts is not None)

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from xxhash import xxh3_64_hexdigest
 
+from bridge.convert.merging import MAX_SHARE_LOST, share_lost_by_merging
 from bridge.errors import UserError
-from bridge.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_name, companions_with, find_adapter
+from bridge.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_WEIGHTS, base_name, companions_with, find_adapter
 from bridge.hf.export import atomic_folder
 from bridge.hf.fp8 import config_for
 from bridge.hf.lora import check_is_lora, rank_and_scale, targeted_projections
@@ -75,14 +76,17 @@ def open_origin(config: RunConfig, with_weights: bool) -> Origin:
     return Origin(source.path, folder)
 
 
-def inherit_lora(config: RunConfig) -> None:
-    """If `model.path` is an adapter, fill in the LoRA settings that the user has not given."""
-    _inherit(config, _find_source(config))
-
-
-def base_model_name(config: RunConfig) -> str:
-    """Return a folder or hub name that has the policy's config.json. It may have no weights."""
-    return _base_of(config, _find_source(config))
+def check_is_not_own_output(config: RunConfig) -> None:
+    """Refuse to train from the run's own folder, export or checkpoint, which the run would resume and overwrite."""
+    path = Path(config.model.path).resolve()
+    run, checkpoints = Path(config.run_dir).resolve(), Path(config.checkpoint_folder).resolve()
+    holds_checkpoints = path in (run, checkpoints) and not (path / CONFIG).exists()
+    is_checkpoint = path.parent == checkpoints and path.name.isdecimal()
+    if path.exists() and (holds_checkpoints or is_checkpoint or path == run / "model"):
+        raise UserError(
+            f"model.path is {config.model.path}, which this run writes itself. To start another run from it, use a "
+            "new run_dir. To resume this one, give the model that it began with."
+        )
 
 
 def check_copy_is_current(config: RunConfig) -> None:
@@ -220,13 +224,25 @@ def _open_adapter(config: RunConfig, source: _Source, with_weights: bool) -> Ori
         digests = [xxh3_64_hexdigest(file.read_bytes()) for file in files if file.exists()]
         flags = [f"--merge={base}", *(["--dtype=float32"] if config.weights.dtype == "float32" else [])]
         identity = " ".join([*flags, *digests])
+        is_new = not _copy_of(config, identity).exists()
         merged = _convert(str(folder), _copy_of(config, identity), identity, *flags)
+        if is_new and config.weights.dtype != "float32":
+            _warn_of_rounding(folder, base, config.weights.dtype)
         return Origin(str(merged), ModelFolder(merged))
     model = _with_tokenizer_of(folder, ModelFolder(base, with_weights), config if with_weights else None)
     if not config.lora.rank:
         model.config = config_for(model.config, None)  # A merged model's weights are not quantized.
         return Origin(base, model)
-    return Origin(base, model, folder if with_weights or (folder / ADAPTER_WEIGHTS).exists() else None)
+    is_fetched = with_weights or any((folder / name).exists() for name in (ADAPTER_WEIGHTS, PICKLED_WEIGHTS))
+    return Origin(base, model, folder if is_fetched else None)
+
+
+def _warn_of_rounding(adapter: Path, base: str, dtype: str) -> None:
+    if (lost := share_lost_by_merging(adapter, base, dtype)) > MAX_SHARE_LOST:
+        log.warning(
+            f"The run computes with the merged model in {dtype}, and that rounding loses {lost:.0%} of the adapter's "
+            'change. To keep it, set weights.dtype = "float32", or remove lora.rank to go on training the adapter.'
+        )
 
 
 def _with_tokenizer_of(adapter: Path, base: ModelFolder, config: RunConfig | None) -> ModelFolder:

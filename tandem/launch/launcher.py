@@ -9,18 +9,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bridge.errors import UserError
-from bridge.hf.model_folder import ModelFolder
 from bridge.net.rpc import Server, Services, dialable
 from rollout.client.connection import ServerConnection
 from rollout.client.pool import ServerPool
 from rollout.processes import children
 from rollout.server.gpu.devices import visible_gpus
 from rollout.server.gpu.dtypes import check_gpu_dtype
-from rollout.server.settings import FrozenModel
 from tandem.config import RunConfig
 from tandem.doctor.packages import has_server, vllm_ignores_gpus
-from tandem.inputs.origin import base_model_name
 from tandem.launch.gpu_shares import share_memory
+from tandem.launch.memory_needs import model_of
 from tandem.launch.placement import Placement, place, place_alone
 from tandem.launch.server_process import ServerProcess
 from tandem.reporting.console import ConsoleReporter
@@ -69,8 +67,7 @@ def _check_dtypes(config: RunConfig, placement: Placement) -> None:
     for server in placement.servers:
         settings = server.settings
         if server.gpus and (settings.python or not vllm_ignores_gpus()):
-            path = str(settings.path) if isinstance(settings, FrozenModel) else base_model_name(config)
-            check_gpu_dtype(settings, ModelFolder(path, with_weights=False).config)
+            check_gpu_dtype(settings, model_of(config, settings).config)
 
 
 class Launcher:

@@ -14,7 +14,7 @@ from rollout.server.gpu.memory import MIN_SEQUENCES, TOKENS_PER_SEQUENCE, sampli
 from rollout.server.settings import FrozenModel, ServerGroup
 from tandem.config import RunConfig
 from tandem.inputs.lengths import longest_sample
-from tandem.inputs.origin import base_model_name
+from tandem.inputs.origin import open_origin
 from trainer_jax.engine.memory import GIB, Budget, state_memory
 from trainer_jax.packing import row_width
 from trainer_jax.parallel.mesh import LEAST_WIDTH, choose_mesh
@@ -48,7 +48,7 @@ def _assumed_length(config: RunConfig, model: Architecture) -> int:
 
 def trainer_needs(config: RunConfig, gpus: int) -> dict[str, int]:
     """Return the trainer's bytes by purpose: its state, and the activations of a packed row with the longest sample."""
-    model = read_architecture(ModelFolder(base_model_name(config), with_weights=False).config)
+    model = read_architecture(open_origin(config, with_weights=False).folder.config)
     settings, dtype = config.trainer, config.weights.dtype
     mesh = choose_mesh(settings, model, gpus)
     state = state_memory(model, mesh, settings, config.lora, config.algorithm.filled().extra_state, dtype)
@@ -59,17 +59,23 @@ def trainer_needs(config: RunConfig, gpus: int) -> dict[str, int]:
     return {"weights and optimizer": sum(state.values()), f"a row of {width} tokens": sum(activations.values())}
 
 
+def model_of(config: RunConfig, group: ServerGroup) -> ModelFolder:
+    """Return the model that the group's servers load, without its weights."""
+    if isinstance(group, FrozenModel):
+        return ModelFolder(str(group.path), with_weights=False)
+    return open_origin(config, with_weights=False).folder
+
+
 def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> ServerNeeds:
     """Estimate the needs of one server of `group`. `updates` says whether the policy's servers will get new weights."""
     frozen = isinstance(group, FrozenModel)
-    path = str(group.path) if isinstance(group, FrozenModel) else base_model_name(config)
-    folder = ModelFolder(path, with_weights=False)
+    folder = model_of(config, group)
     try:
         model = read_architecture(folder.config)
     except UserError:
-        if not frozen:
+        if not isinstance(group, FrozenModel):
             raise
-        return _needs_by_file_size(ModelFolder(path), group)
+        return _needs_by_file_size(ModelFolder(str(group.path)), group)
     arguments = group.engine_args
     itemsize = 4 if is_float32(arguments) else 2
     in_fp8 = group.quantization or arguments.get("quantization") or fp8_block(folder.config)

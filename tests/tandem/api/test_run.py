@@ -146,6 +146,41 @@ def test_a_child_process_shows_its_output_and_returns_the_result(config, capsys,
 
 
 @pytest.mark.slow
+def test_ctrl_c_lets_a_child_process_clean_up_and_then_raises(config, tmp_path, unchanged_process):
+    (tmp_path / "plugin.py").write_text(f"""
+import os, pathlib, signal, threading
+try:
+    os.kill({os.getpid()}, signal.SIGINT)
+    threading.Event().wait(600)
+except KeyboardInterrupt:
+    pathlib.Path(__file__).with_name("interrupted").write_text(str(os.getpid()))
+    raise
+""")
+    with pytest.raises(KeyboardInterrupt):
+        tandem.run(config, separate_process=True, algorithm_advantage=f"{tmp_path}/plugin.py:advantage")
+    assert not psutil.pid_exists(int((tmp_path / "interrupted").read_text()))
+
+
+@pytest.mark.slow
+def test_a_thread_that_a_plugin_leaves_in_a_child_process_does_not_keep_the_call_from_ending(config, tmp_path):
+    (tmp_path / "plugin.py").write_text("""
+import threading, tandem.api.separate_process as child
+child.EXIT_SECONDS = 0
+threading.Thread(target=threading.Event().wait, daemon=False).start()
+""")
+    with pytest.raises(tandem.UserError, match="has no function advantage"):
+        tandem.run(config, separate_process=True, algorithm_advantage=f"{tmp_path}/plugin.py:advantage")
+
+
+@pytest.mark.matrix
+@pytest.mark.slow
+def test_a_child_process_that_is_killed_raises_with_the_likely_cause(config, tmp_path, unchanged_process):
+    (tmp_path / "plugin.py").write_text("import signal; signal.raise_signal(signal.SIGKILL)")
+    with pytest.raises(RuntimeError, match=r"status -9\. .* when memory runs out"):
+        tandem.run(config, separate_process=True, algorithm_advantage=f"{tmp_path}/plugin.py:advantage")
+
+
+@pytest.mark.slow
 def test_a_mistake_that_a_child_process_finds_is_a_user_error(config):
     with pytest.raises(tandem.UserError, match=r"Did you mean trainer.steps"):
         tandem.run(config, separate_process=True, steps=1)
@@ -193,9 +228,10 @@ def test_a_file_is_refused_as_the_run_folder(config):
     assert config["run_dir"].read_text() == "notes"
 
 
-def test_several_hosts_are_refused(config):
+@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+def test_several_hosts_are_refused(config, algorithm):
     with pytest.raises(tandem.UserError, match="is for one machine"):
-        tandem.run(config, trainer_hosts={"count": 2, "coordinator": "127.0.0.1:1"})
+        tandem.run(config, algorithm_name=algorithm, trainer_hosts={"count": 2, "coordinator": "127.0.0.1:1"})
 
 
 @pytest.mark.parametrize(

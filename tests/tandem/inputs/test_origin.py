@@ -1,10 +1,15 @@
 """Starting a run from an adapter, a checkpoint or a run folder, against PEFT and transformers."""
 
 import json
+import shlex
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from bridge.errors import UserError
 from bridge.hf import hub
@@ -23,13 +28,14 @@ from tandem.commands.evaluate import evaluate
 from tandem.commands.explore import _Explorer, explore
 from tandem.config import load_config
 from tandem.inputs.model import read_model
-from tandem.inputs.origin import base_model_name, inherit_lora
+from tandem.inputs.origin import open_origin
 from tests.support import models
 from tests.support.adapters import PATTERNS, distance, edit_adapter, load_adapter, write_adapter
 from tests.support.light_server import write_program
 from tests.support.local_runs import FAIL, train, write_project
 from tests.support.processes import read_lines
 from tests.support.processes import write_project as write_scored_project
+from tests.support.tiers import repeat
 
 FLOAT32 = ("--weights.dtype", "float32")
 
@@ -71,9 +77,9 @@ def test_the_first_version_computes_what_the_adapter_does(adapter, written, tiny
 
 def test_servers_are_planned_for_the_base_and_the_adapters_highest_rank(adapter, tiny, tmp_path):
     config = config_of(tmp_path)
-    inherit_lora(config)
+    origin = open_origin(config, with_weights=False)
     assert config.server_groups()["server"].max_lora_rank == 6
-    assert base_model_name(config) == str(tiny())
+    assert origin.name == str(tiny())
 
 
 def test_all_linear_selects_what_it_does_in_peft(tiny, tmp_path):
@@ -208,6 +214,36 @@ def test_rank_zero_merges_the_adapter_to_train_the_whole_model(adapter, written,
     model = read_model(config_of(tmp_path, "--lora.rank", 0, *FLOAT32))
     assert model.adapter is None
     assert distance(models.reference(model.folder.path), written[1]) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "warns"), [(1e-3, True), repeat(1, False)])
+def test_a_merge_warns_if_the_runs_dtype_loses_the_adapters_change(adapter, tmp_path, caplog, size, warns):
+    file = adapter / "adapter_model.safetensors"
+    save_file({name: each * size if "lora_B" in name else each for name, each in load_file(file).items()}, file)
+    read_model(config_of(tmp_path, "--lora.rank", 0))
+    assert ("in bfloat16, and that rounding loses" in caplog.text) == warns
+
+
+@pytest.mark.slow
+def test_the_command_in_the_refusal_of_a_pickled_adapter_converts_it(adapter, tmp_path):
+    expected = read_model(config_of(tmp_path)).folder.adapter_factors
+    torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
+    (adapter / "adapter_model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"adapter_model\.bin") as raised:
+        read_model(config_of(tmp_path), with_weights=False)
+    subprocess.run([sys.executable, *shlex.split(str(raised.value).partition(": python")[2])], cwd=adapter, check=True)
+    np.testing.assert_equal(read_model(config_of(tmp_path)).folder.adapter_factors, expected)
+
+
+@pytest.mark.parametrize("path", ["run", "run/model", "run/checkpoints", "run/checkpoints/3"])
+def test_a_runs_own_output_is_refused_as_its_model_before_it_is_converted(tmp_path, path):
+    for folder in ("model", "checkpoints/3/tandem"):
+        (tmp_path / "run" / folder).mkdir(parents=True)
+    (tmp_path / "run/checkpoints/3/tandem/metadata").write_text("{}")
+    with pytest.raises(UserError, match="which this run writes itself"):
+        train(write_project(tmp_path, tmp_path / path))
+    assert not (tmp_path / "run/initial").exists()
 
 
 @pytest.mark.slow
