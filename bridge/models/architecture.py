@@ -8,9 +8,10 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from bridge.errors import UserError
 from bridge.models.experts import Experts
 from bridge.models.families import FAMILIES
-from bridge.models.families.family import Config, Family, Nested
+from bridge.models.families.family import Config, Family, Nested, unsupported
 from bridge.models.layer_kind import AttentionSpec, Norm
 from bridge.models.layers import LayerSpec
+from bridge.models.per_layer_embeddings import PerLayerEmbedding
 from bridge.models.rope import Rope
 
 # Fields that would make transformers or vLLM compute something else, each with the values that change nothing.
@@ -34,9 +35,13 @@ PARTIAL = "partial_rotary_factor"
 # For each type of RoPE: its required parameters, and its optional ones.
 ROPE_PARAMETERS = {
     "default": ((), ()),
+    "linear": (("factor",), ()),
+    "proportional": ((), ()),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
     "yarn": (("factor",), ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")),
 }
+# Every family takes these. For another type, vLLM computes something else in some families.
+USUAL_ROPE_TYPES = ("default", "llama3", "yarn")
 
 
 class _SharedFields(BaseModel, frozen=True):
@@ -57,6 +62,10 @@ class Architecture(_SharedFields, frozen=True):
     layers: tuple[LayerSpec, ...]
     zero_centered_norms: bool = False
     """Norms multiply by 1 + weight."""
+    embedding_scale: PositiveFloat = 1
+    """The factor by which the embeddings enter the first layer. A tied head does not have it."""
+    logit_cap: PositiveFloat | None = None
+    """If set, each logit becomes `logit_cap * tanh(logit / logit_cap)`."""
     prefix: str = "model."
     """How the names of its tensors begin, apart from the head's. It is `NESTED_PREFIX` in a model with a tower."""
 
@@ -68,6 +77,11 @@ class Architecture(_SharedFields, frozen=True):
     def experts(self) -> Experts | None:
         """The mixture of experts that all sparse layers have, or None for a dense model."""
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)), None)
+
+    @property
+    def per_layer_embedding(self) -> PerLayerEmbedding | None:
+        """The embedding that every layer has of its own, in a model that has those."""
+        return self.layers[0].per_layer_embedding
 
     @property
     def sparse_layers(self) -> tuple[int, ...]:
@@ -150,22 +164,19 @@ def fp8_block(config: Config) -> tuple[int, int] | None:
     return None
 
 
-def _unsupported(field: str, value: Any, supported: str = "") -> UserError:
-    hint = f" Supported: {supported}." if supported else ""
-    return UserError(f"The model's config has {field} = {value!r}, which Tandem does not support.{hint}")
-
-
 def _read_rope(config: Config, family: Family) -> Rope:
     rope = rope_parameters(config)
-    if PARTIAL not in family.rope and rope.get(PARTIAL, 1) != 1:
-        raise _unsupported(PARTIAL, rope[PARTIAL])
-    if rope["rope_type"] not in ROPE_PARAMETERS:
-        raise _unsupported("rope_type", rope["rope_type"], ", ".join(ROPE_PARAMETERS))
+    may_be_partial = PARTIAL in family.rope or rope["rope_type"] == "proportional"
+    if not may_be_partial and rope.get(PARTIAL, 1) != 1:
+        raise unsupported(PARTIAL, rope[PARTIAL])
+    types = (*USUAL_ROPE_TYPES, *family.more_rope_types)
+    if rope["rope_type"] not in types:
+        raise unsupported("rope_type", rope["rope_type"], ", ".join(types))
     required, optional = ROPE_PARAMETERS[rope["rope_type"]]
     original = "original_max_position_embeddings"
     for key, value in rope.items():
         if key not in ("rope_type", "rope_theta", PARTIAL, original, *required, *optional):
-            raise _unsupported(f"the RoPE parameter {key}", value)
+            raise unsupported(f"the RoPE parameter {key}", value)
     for key in required:
         if key not in rope:
             raise UserError(f"The model's config lacks {key}, which {rope['rope_type']} RoPE needs.")
@@ -173,15 +184,23 @@ def _read_rope(config: Config, family: Family) -> Rope:
     return Rope.model_validate({**family.rope, **rope, original: original_context})
 
 
+def _read_ropes(config: Config, family: Family) -> Rope | dict[str, Rope]:
+    """Read the model's one RoPE, or that of each layer type."""
+    if family.rope_by_layer_type is None:
+        return _read_rope(config, family)
+    by_type = family.rope_by_layer_type(config)
+    return {name: _read_rope({**config, "rope_scaling": given}, family) for name, given in by_type.items()}
+
+
 def _check_supported(config: Config, family: Family) -> None:
     for field, neutral in {**NEUTRAL_VALUES, **family.neutral}.items():
-        if config.get(field) not in (None, *neutral):
-            raise _unsupported(field, config[field])
+        if field not in family.any_value and config.get(field) not in (None, *neutral):
+            raise unsupported(field, config[field])
     if config.get("quantization_config") and not fp8_block(config):
-        raise _unsupported("quantization_config", config["quantization_config"], "fp8 with a weight_block_size")
+        raise unsupported("quantization_config", config["quantization_config"], "fp8 with a weight_block_size")
     for layer_type in config.get("layer_types") or ():
         if layer_type not in family.layer_types:
-            raise _unsupported("layer_types", layer_type, ", ".join(family.layer_types))
+            raise unsupported("layer_types", layer_type, ", ".join(family.layer_types))
 
 
 def _with_defaults(config: Config, family: Family) -> dict[str, Any]:
@@ -200,16 +219,16 @@ def read_architecture(config: Config) -> Architecture:
     if family is None:
         classes = ", ".join(config.get("architectures") or ())
         field = f"model_type ({classes})" if classes else "model_type"
-        raise _unsupported(field, config.get("model_type"), ", ".join(FAMILIES))
+        raise unsupported(field, config.get("model_type"), ", ".join(FAMILIES))
     if (config.get("architectures") or [family.model_class]) != [family.model_class]:
-        raise _unsupported("architectures", config["architectures"], family.model_class)
+        raise unsupported("architectures", config["architectures"], family.model_class)
     if isinstance(family, Nested):
         return read_architecture(text_config(config)).model_copy(update={"prefix": NESTED_PREFIX})
     _check_supported(config, family)
     fields = _with_defaults(config, family)
     try:
         shared = _SharedFields.model_validate(fields)
-        fields["rope"] = _read_rope(fields, family)
+        fields["rope"] = _read_ropes(fields, family)
         layers = tuple(family.layer(fields, number) for number in range(shared.num_hidden_layers))
         return Architecture(**dict(shared), **family.model(fields), layers=layers)
     except UserError:  # It is a ValueError, which the last clause would blame on the layers.
@@ -220,7 +239,7 @@ def read_architecture(config: Config) -> Architecture:
         prefix = ["experts"] if error.title == Experts.__name__ else []
         field = ".".join(map(str, [*prefix, *problem["loc"]]))
         raise UserError(f"The model's config has a bad {field}: {problem['msg']}.") from None
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (LookupError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"The model's config lacks a field of its layers or experts, or has a bad one: {error}."
         ) from None

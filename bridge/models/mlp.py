@@ -1,4 +1,6 @@
-"""The dense gated MLP: `down(silu(gate(x)) * up(x))`."""
+"""The dense gated MLP: `down(activation(gate(x)) * up(x))`."""
+
+from typing import Literal
 
 from pydantic import PositiveInt
 
@@ -13,6 +15,7 @@ class DenseMLP(LayerKind, frozen=True):
     mlp_bias: bool = False
     fused_mlp: bool = False
     """One matrix holds the gate's rows and then those of the up projection."""
+    activation: Literal["silu", "gelu_tanh"] = "silu"
 
     def parameters(self, hidden_size: int) -> list[LayerParameter]:
         embed = {"embed": hidden_size}

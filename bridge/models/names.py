@@ -1,7 +1,8 @@
 """Lists a model's parameters, and maps each to the HuggingFace tensors that it holds.
 
 A parameter has the layout of its tensors. Those of all the layers that have it are stacked along a first axis, for the
-scan over layers, and those of a layer's experts along a second.
+scan over layers, and those of a layer's experts along a second. If its shape differs between layers, each further
+shape is a parameter of its own: `layers.query.weight` is followed by `layers_2.query.weight`.
 """
 
 from collections import defaultdict
@@ -41,6 +42,11 @@ class Parameter(NamedTuple):
     """The numbers of the layers that it stacks. A parameter outside the layers has none."""
 
     @property
+    def name_in_layer(self) -> str:
+        """The name by which a layer finds it. That starts with `layers.`, whichever shape it has in that layer."""
+        return "layers." + self.name.partition(".")[2] if self.layers else self.name
+
+    @property
     def stacks(self) -> int:
         """The number of leading axes along which its tensors are stacked."""
         return self.pattern.count("{}")
@@ -57,22 +63,34 @@ class Parameter(NamedTuple):
 
 def _stacked_parameters(model: Architecture) -> list[Parameter]:
     by_spec = {spec: spec.parameters(model.hidden_size) for spec in dict.fromkeys(model.layers)}
-    by_name: dict[str, LayerParameter] = {}
+    forms: dict[str, list[LayerParameter]] = defaultdict(list)
     layers = defaultdict(list)
     for number, spec in enumerate(model.layers):
         for parameter in by_spec[spec]:
-            if by_name.setdefault(parameter.name, parameter) != parameter:
-                raise ValueError(f"{parameter.name} differs between layers, so it needs two names.")
-            layers[parameter.name].append(number)
-    return [
-        Parameter(
-            name=f"layers.{name}",
+            known = forms[parameter.name]
+            if parameter not in known:
+                known.append(parameter)
+            layers[parameter.name, known.index(parameter)].append(number)
+
+    def stacked(name: str, form: int) -> Parameter:
+        parameter = forms[name][form]
+        return Parameter(
+            name=f"layers_{form + 1}.{name}" if form else f"layers.{name}",
             pattern=f"model.layers.{{}}.{parameter.pattern}",
             axes=("layer", *parameter.axes),
-            shape=(len(layers[name]), *parameter.axes.values()),
-            layers=tuple(layers[name]),
+            shape=(len(layers[name, form]), *parameter.axes.values()),
+            layers=tuple(layers[name, form]),
         )
-        for name, parameter in by_name.items()
+
+    return [stacked(name, form) for name, form in layers]
+
+
+def _per_layer_embedding_parameters(model: Architecture) -> list[Parameter]:
+    if model.per_layer_embedding is None:
+        return []
+    shared = model.per_layer_embedding.shared_parameters(model.hidden_size, len(model.layers))
+    return [
+        Parameter(each.name, f"model.{each.pattern}", tuple(each.axes), tuple(each.axes.values())) for each in shared
     ]
 
 
@@ -80,7 +98,7 @@ def model_parameters(model: Architecture) -> list[Parameter]:
     """List the parameters that a HuggingFace folder of this model holds."""
     embedding = Parameter("embedding.weight", EMBEDDING, ("vocab", "embed"), (model.vocab_size, model.hidden_size))
     final_norm = Parameter("final_norm.weight", "model.norm.weight", ("embed",), (model.hidden_size,))
-    parameters = [embedding, *_stacked_parameters(model), final_norm]
+    parameters = [embedding, *_per_layer_embedding_parameters(model), *_stacked_parameters(model), final_norm]
     if not model.tie_word_embeddings:
         parameters.append(embedding._replace(name="head.weight", pattern=HEAD))
     return [parameter._replace(pattern=prefixed(parameter.pattern, model)) for parameter in parameters]

@@ -19,6 +19,9 @@ class Rope(BaseModel, frozen=True):
     mscale_all_dim: float | None = None
     truncate: bool = True
     partial_rotary_factor: float = Field(1, gt=0, le=1)
-    """The fraction of each head's features that is rotated."""
+    """The fraction of each head's features that is rotated.
+
+    They are the first features, except in proportional RoPE, which pairs up the whole head and rotates the first pairs.
+    """
     interleaved: bool = False
     """If true, feature 2i is paired with 2i + 1. Otherwise, of n rotated features, i is paired with i + n/2."""

@@ -38,6 +38,11 @@ EXPERTS = {"num_hidden_layers": 3, "num_experts_per_tok": 3, "moe_intermediate_s
 # transformers gives the latents' norms an epsilon of 1e-6, whatever the config says.
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8}
 LATENT |= EXPERTS | {"rms_norm_eps": 1e-6, "first_k_dense_replace": 1, "n_routed_experts": 8, "topk_method": "noaux_tc"}
+SLIDING, FULL = "sliding_attention", "full_attention"
+WINDOW = {"sliding_window": 19, "pad_token_id": None}
+GEMMA = WINDOW | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "head_dim": 32}
+GEMMA |= {"final_logit_softcapping": 6.0}
+LINEAR_IF_FULL = {FULL: {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0}, SLIDING: {"rope_theta": 300.0}}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | ORIGINAL}),
@@ -64,6 +69,22 @@ VARIANTS = {
         | {"n_shared_experts": 2, "rope_parameters": YARN | ORIGINAL | {"mscale": 0.7, "mscale_all_dim": 1.3}},
     ),
     "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 40, "v_head_dim": 40}),
+    "mistral": ("mistral", WINDOW | {"head_dim": 64}),
+    "smollm3": ("smollm3", WINDOW | {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "use_sliding_window": True}),
+    "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 48, "rope_parameters": LINEAR_IF_FULL}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA
+        | {"global_head_dim": 64, "num_global_key_value_heads": 2, "num_key_value_heads": 4, "attention_k_eq_v": True}
+        | {"hidden_size_per_layer_input": 0},
+    ),
+    "gemma4-shared-kv": (
+        "gemma4_text",
+        GEMMA
+        | {"num_hidden_layers": 7, "layer_types": [FULL, *[SLIDING, FULL] * 3], "num_kv_shared_layers": 4}
+        | {"global_head_dim": 64, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY},
+    ),
 }
 # Its matrices are whole blocks of FP8, but for those of the dense layer's MLP.
 BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}
@@ -81,6 +102,10 @@ def random_model(variant, seed=0):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Norms of one and biases of zero would hide a mix-up.
             parameter.data += 0.2 * torch.randn_like(parameter)
+    if family == "gemma4_text":
+        for layer in model.model.layers:
+            layer.layer_scalar.uniform_(0.5, 1)
+            layer.self_attn.q_norm.weight.data /= 4  # Nothing else scales the scores down.
     model = model.to(torch.bfloat16)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):  # As in published models, bfloat16 would not hold it.

@@ -36,7 +36,7 @@ def as_in_transformers(params, folder):
         if is_expert:
             projection = rest.split(".")[1]
             experts.setdefault(block, {}).setdefault(projection, []).append(tensor)
-        elif not name.endswith("e_score_correction_bias"):
+        elif not name.endswith(("e_score_correction_bias", "layer_scalar")):  # They are buffers.
             renamed[block] = tensor
     for block, projections in experts.items():
         gate, up, down = map(np.stack, projections.values())

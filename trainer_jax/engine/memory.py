@@ -203,11 +203,13 @@ class Budget(NamedTuple):
 
 def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int]:
     """Estimate what a layer keeps until the backward pass, and what it needs while its backward pass runs."""
-    parts = [layer.mixer.footprint(work), layer.mlp.footprint(work)]
+    parts = [part.footprint(work) for part in layer.parts]
     products = sum(part.products for part in parts)
     # The norms work in float32, and elementwise operations make about two more arrays for each product.
     norms = 6 * work.tokens * work.hidden_size * 4
     all_activations = 3 * products + norms + sum(part.other_activations for part in parts)
     layer_input = work.tokens * work.hidden_size * work.itemsize
+    if layer.per_layer_embedding:  # The embedding, its two sources and its gradient.
+        layer_input += 4 * work.tokens * layer.per_layer_embedding.size * work.itemsize
     kept = layer_input + {"full": 0, "matmuls": products, "none": all_activations}[remat]
     return kept, all_activations + sum(part.temporary for part in parts)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
 from jax import Array
 
@@ -12,11 +13,12 @@ from bridge.models.latent_attention import LatentAttention
 from bridge.models.layer_kind import LayerKind, Norm
 from bridge.models.layers import LayerSpec
 from bridge.models.mlp import DenseMLP
-from trainer_jax.model.attention import Attention
+from trainer_jax.model.attention import Attention, Prepared
 from trainer_jax.model.experts import MixtureOfExperts
 from trainer_jax.model.latent_attention import MultiHeadLatentAttention
 from trainer_jax.model.linear import Hidden, RMSNorm, optional_norm
 from trainer_jax.model.mlp import Dense
+from trainer_jax.model.per_layer_embeddings import PerLayerGate
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
 
@@ -38,6 +40,8 @@ class Layer(nnx.Module):
         self.mlp_norm = RMSNorm(weights, "layers.mlp_norm", norm)
         self.mlp = MLPS[type(spec.mlp)](weights, spec.mlp)
         self.mlp_output_norm = optional_norm(weights, "layers.mlp_output_norm", norm)
+        self.per_layer_gate = PerLayerGate(weights, norm) if spec.per_layer_embedding else None
+        self.output_scale = weights.get("layers.output_scale.weight")
         self.spec = spec
 
     @property
@@ -45,13 +49,27 @@ class Layer(nnx.Module):
         """Layers that agree on this can share the result of `mixer.prepare`."""
         return self.spec.mixer, self.spec.window, self.spec.rope
 
+    @property
+    def kv_sharing(self) -> str | None:
+        """The layer's part in sharing keys and values, if it has one."""
+        return self.spec.mixer.kv_sharing if isinstance(self.spec.mixer, GroupedQueryAttention) else None
+
+    def stored_kv(self, x: Hidden, prepared: Prepared) -> tuple[Array, ...]:
+        """Compute the keys and values that this layer and later ones share, from this layer's input."""
+        return tuple(each.astype("float32") for each in self.mixer.keys_and_values(self.mixer_norm(x), prepared))
+
     def __call__(
-        self, x: Hidden, batch: Microbatch, prepared: Any, runtime: Runtime
+        self, x: Hidden, batch: Microbatch, prepared: Any, runtime: Runtime, own_embedding: Array | None = None
     ) -> tuple[Hidden, dict[str, Array]]:
         """Return the next hidden states and the MLP's statistics. `prepared` comes from `mixer.prepare`."""
         x = x + self.mixer_output_norm(self.mixer(self.mixer_norm(x), prepared))
         y, statistics = self.mlp(self.mlp_norm(x), batch, runtime)
-        return x + self.mlp_output_norm(y), statistics
+        x = x + self.mlp_output_norm(y)
+        if self.per_layer_gate is not None and own_embedding is not None:
+            x = x + self.per_layer_gate(x, own_embedding)
+        if self.output_scale is not None:
+            x = x * jax.lax.stop_gradient(self.output_scale[...]).astype(x.dtype)
+        return x, statistics
 
 
 class Scan(NamedTuple):

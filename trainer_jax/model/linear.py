@@ -31,17 +31,22 @@ class Linear(nnx.Module):
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
 
 
+def normalised(x: Float[Array, "... features"], epsilon: float) -> Float[Array, "... features"]:
+    """Divide the features by their root mean square. The result is float32."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, weights: Weights, name: str, norm: Norm) -> None:
         self.weight = weights[f"{name}.weight"]
         self.norm = norm
 
     def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
-        x_float32 = x.astype(jnp.float32)
-        normalised = x_float32 * jax.lax.rsqrt(jnp.square(x_float32).mean(-1, keepdims=True) + self.norm.epsilon)
+        unit = normalised(x, self.norm.epsilon)
         if self.norm.zero_centered:  # In bfloat16, 1 + weight would lose most of a small weight.
-            return (normalised * (1 + self.weight[...].astype(jnp.float32))).astype(x.dtype)
-        return (normalised.astype(x.dtype) * self.weight[...]).astype(x.dtype)
+            return (unit * (1 + self.weight[...].astype(jnp.float32))).astype(x.dtype)
+        return (unit.astype(x.dtype) * self.weight[...]).astype(x.dtype)
 
 
 def optional_norm(weights: Weights, name: str, norm: Norm) -> Callable[[Array], Array]:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, llama3 and YaRN."""
+"""Rotary position embeddings: plain, linear, proportional, llama3 and YaRN."""
 
 import math
 from typing import NamedTuple
@@ -43,6 +43,8 @@ def _yarn_interpolation(rope: Rope, frequencies: Float[np.ndarray, "half"]) -> F
 # For each frequency, how far it moves from its own value (0) towards being divided by `factor` (1).
 INTERPOLATION = {
     "default": lambda rope, frequencies: np.zeros_like(frequencies),
+    "linear": lambda rope, frequencies: np.ones_like(frequencies),
+    "proportional": lambda rope, frequencies: np.zeros_like(frequencies),
     "llama3": _llama3_interpolation,
     "yarn": _yarn_interpolation,
 }
@@ -62,12 +64,14 @@ def _amplitude(rope: Rope) -> float:
 
 def rotation(rope: Rope, head_dim: int, positions: Int[Array, "rows tokens"]) -> Rotation:
     """Compute the rotation of the tokens at these positions."""
-    rotary_dim = int(head_dim * rope.partial_rotary_factor)
+    rotated = int(head_dim * rope.partial_rotary_factor)
+    rotary_dim = head_dim if rope.rope_type == "proportional" else rotated
     # Round at each step as torch does: far into a sequence, one ulp of a frequency shows in the logits.
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
     frequencies = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     interpolation = INTERPOLATION[rope.rope_type](rope, frequencies)
     frequencies = (frequencies * (1 - interpolation + interpolation / rope.factor)).astype(np.float32)
+    frequencies[rotated // 2 :] = 0
     angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
     return Rotation(_amplitude(rope) * jnp.cos(angles), _amplitude(rope) * jnp.sin(angles), rope.interleaved)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,6 +18,7 @@ from trainer_jax.kernels.dtypes import gathered_in
 from trainer_jax.model import head, router
 from trainer_jax.model.layers import Layer, Scan, plan_scans
 from trainer_jax.model.linear import Hidden, RMSNorm
+from trainer_jax.model.per_layer_embeddings import PerLayerInputs
 from trainer_jax.model.precision import rounded
 from trainer_jax.model.weights import AddedWeight, FlatWeights, Params, Runtime, Weight, abstract, by_name
 from trainer_jax.packing import Microbatch
@@ -88,11 +90,13 @@ class Transformer(nnx.Module):
         self.names = tuple(weights)
 
         self.embedding = weights["embedding.weight"]
+        self.per_layer_table = weights.get("per_layer_embedding.weight")
+        self.per_layer_inputs = PerLayerInputs(weights, architecture.norm) if architecture.per_layer_embedding else None
         # There is one module for each distinct spec. Those that have the same parameter share its variable.
         self.layers = nnx.List[Layer]()
         for spec in dict.fromkeys(architecture.layers):
             number = architecture.layers.index(spec)
-            own = {name: weight for name, weight in weights.items() if number in weight.parameter.layers}
+            own = {each.parameter.name_in_layer: each for each in weights.values() if number in each.parameter.layers}
             self.layers.append(Layer(own, spec, architecture.norm))
         self.final_norm = RMSNorm(weights, "final_norm", architecture.norm)
         self.head = weights.get("head.weight")
@@ -119,21 +123,28 @@ class Transformer(nnx.Module):
 
     def embed(self, batch: Microbatch) -> Hidden:
         """Look up the tokens' embeddings."""
-        x = self._as_published(self.embedding, self.embedding[...][batch.tokens])
-        return laid_out(x.astype(self.runtime.precision.compute), self.runtime.mesh, "batch", "tokens")
+        x = self._looked_up(self.embedding, batch)
+        scale = self.architecture.embedding_scale
+        # As in vLLM, the scale itself is rounded to the compute dtype.
+        return x if scale == 1 else x * jnp.asarray(scale, x.dtype)
 
     def run_layers(self, x: Hidden, batch: Microbatch, numbers: range | None = None) -> tuple[Hidden, Statistics]:
-        """Run consecutive layers, by default all. Returns the hidden states and the sparse layers' statistics."""
+        """Run consecutive layers, by default all. Returns the hidden states and the sparse layers' statistics.
+
+        A layer that reuses keys and values must run in the same call as the layer that stores them.
+        """
         specs = self.architecture.layers
         by_spec = {layer.spec: layer for layer in self.layers}
         prepared: dict[Any, Any] = {}
+        shared_kv: dict[int | None, tuple[Array, ...]] = {}
+        embeddings = self._per_layer_embeddings(batch)
         statistics = []
         for scan in plan_scans(specs, range(len(specs)) if numbers is None else numbers):
             period = [by_spec[spec] for spec in specs[scan.first : scan.first + scan.period]]
             for layer in period:
                 if layer.mixer_settings not in prepared:
-                    prepared[layer.mixer_settings] = layer.mixer.prepare(batch, self.runtime)
-            x, of_scan = self._run_scan(x, batch, scan, period, prepared)
+                    prepared[layer.mixer_settings] = self._prepare(layer, x, batch, shared_kv)
+            x, of_scan = self._run_scan(x, batch, scan, period, prepared, embeddings)
             statistics.append(of_scan)
         return x, _joined(jnp.concatenate, statistics)
 
@@ -154,7 +165,7 @@ class Transformer(nnx.Module):
 
         The entropy has a gradient only if `entropy_learns`.
         """
-        scoring = head.Scoring(self.runtime.mesh, temperature, entropy_learns)
+        scoring = head.Scoring(self.runtime.mesh, temperature, entropy_learns, self.architecture.logit_cap)
         return head.log_probs(scoring, self.head_matrix(), self.normalise(x), batch.targets, batch.columns["mask"] > 0)
 
     def log_probs(self, batch: Microbatch, temperature: float, entropy_learns: bool = False) -> Scores:
@@ -172,36 +183,71 @@ class Transformer(nnx.Module):
         weight = self._gathered(self.value_head, self.value_head[...])
         return Scores((jnp.einsum("rte,e->rt", self.normalise(x), weight, preferred_element_type=jnp.float32),), {})
 
+    def _looked_up(self, table: Weight, batch: Microbatch) -> Array:
+        """Take each token's row out of a table."""
+        rows = self._as_published(table, table[...][batch.tokens])
+        return laid_out(rows.astype(self.runtime.precision.compute), self.runtime.mesh, "batch", "tokens")
+
+    def _per_layer_embeddings(self, batch: Microbatch) -> Float[Array, "layers rows tokens size"] | None:
+        if self.per_layer_inputs is None or self.per_layer_table is None:
+            return None
+        graphdef, state = nnx.split(self.per_layer_inputs)
+        inputs = nnx.merge(graphdef, self._gathered_state(state, {}))
+        embeddings = inputs(self.embed(batch), self._looked_up(self.per_layer_table, batch))
+        return laid_out(embeddings, self.runtime.mesh, None, "batch", "tokens")
+
+    def _prepare(
+        self, layer: Layer, x: Hidden, batch: Microbatch, shared_kv: dict[int | None, tuple[Array, ...]]
+    ) -> Any:
+        """Prepare a layer's mixer. If the layer stores keys and values, add them to `shared_kv` under its window.
+
+        Such a layer is like no other, so it is a scan of its own, and `x` is its input.
+        """
+        prepared = layer.mixer.prepare(batch, self.runtime)
+        if layer.kv_sharing == "store":
+            number = self.architecture.layers.index(layer.spec)
+            graphdef, state = nnx.split(layer)
+            arrays = {name: each[each.parameter.layers.index(number)] for name, each in by_name(state).items()}
+            single = nnx.merge(graphdef, self._gathered_state(state, arrays))
+            shared_kv[layer.spec.window] = single.stored_kv(x, prepared)
+        return prepared._replace(shared_kv=shared_kv[layer.spec.window]) if layer.kv_sharing else prepared
+
     def _run_scan(
-        self, x: Hidden, batch: Microbatch, scan: Scan, period: list[Layer], prepared: Mapping[Any, Any]
+        self,
+        x: Hidden,
+        batch: Microbatch,
+        scan: Scan,
+        period: list[Layer],
+        prepared: Mapping[Any, Any],
+        embeddings: Array | None,
     ) -> tuple[Hidden, Statistics]:
         policy = REMAT[self.runtime.remat(x.shape[1])]
         weights_of = [by_name(nnx.state(layer)) for layer in period]
         in_period = {name: weight for weights in weights_of for name, weight in weights.items()}
         stacks = {name: _by_repeat(weight, scan) for name, weight in in_period.items()}
-        routing = None
-        if batch.experts is not None:
-            routing = jnp.moveaxis(batch.experts[:, :, scan.first : scan.stop], 2, 0)
-            routing = routing.reshape(scan.repeats, scan.period, *routing.shape[1:])
+        routing = None if batch.experts is None else jnp.moveaxis(batch.experts, 2, 0)
+        layer_inputs = jax.tree.map(partial(_by_period, scan), (routing, embeddings))
 
-        def run_layer(layer: Layer, x: Hidden, arrays: Params, experts: Array | None) -> tuple[Hidden, Statistics]:
+        def run_layer(layer: Layer, x: Hidden, arrays: Params, own_inputs: Any) -> tuple[Hidden, Statistics]:
+            experts, embedding = own_inputs
             graphdef, state = nnx.split(layer)
             single = nnx.merge(graphdef, self._gathered_state(state, arrays))
-            x, statistics = single(x, batch._replace(experts=experts), prepared[layer.mixer_settings], self.runtime)
+            own_batch = batch._replace(experts=experts)
+            x, statistics = single(x, own_batch, prepared[layer.mixer_settings], self.runtime, embedding)
             return laid_out(x, self.runtime.mesh, "batch", "tokens"), statistics
 
-        def run_period(x: Hidden, inputs: tuple[Params, Array | None]) -> tuple[Hidden, Statistics]:
-            stacks, routing = inputs
+        def run_period(x: Hidden, inputs: tuple[Params, Any]) -> tuple[Hidden, Statistics]:
+            stacks, layer_inputs = inputs
             remaining = {name: _by_layer(in_period[name], stack) for name, stack in stacks.items()}
             statistics = []
             for offset, layer in enumerate(period):
                 arrays = {name: next(remaining[name]) for name in weights_of[offset]}
                 run = jax.checkpoint(partial(run_layer, layer), prevent_cse=False, policy=policy)
-                x, of_layer = run(x, arrays, None if routing is None else routing[offset])
+                x, of_layer = run(x, arrays, jax.tree.map(itemgetter(offset), layer_inputs))
                 statistics.append(of_layer)
             return x, _joined(jnp.stack, statistics)
 
-        x, statistics = jax.lax.scan(run_period, x, (stacks, routing))
+        x, statistics = jax.lax.scan(run_period, x, (stacks, layer_inputs))
         return x, {name: jax.lax.collapse(value, 0, 2) for name, value in statistics.items()}
 
     def _gathered_state(self, state: nnx.State[Any, Any], arrays: Params) -> nnx.State[Any, Any]:
@@ -245,6 +291,11 @@ class Transformer(nnx.Module):
         if weight.trained:
             return rounded(array, self.runtime.precision.published)
         return array.astype(self.runtime.precision.compute)
+
+
+def _by_period(scan: Scan, by_layer: Array) -> Array:
+    """Take a scan's layers out of an array of [layers, ...], as [repeats, period, ...]."""
+    return by_layer[scan.first : scan.stop].reshape(scan.repeats, scan.period, *by_layer.shape[1:])
 
 
 def _by_repeat(weight: Weight, scan: Scan) -> Array:

@@ -18,6 +18,7 @@ MESH_AXES = {
     "tokens": ("context",),
     "embed": ("fsdp", "context", "expert"),  # A stored weight's. It is gathered each time the weight is used.
     "expert_embed": ("fsdp", "context"),
+    "all_layers": ("fsdp", "context", "expert"),  # The width of the table of per-layer embeddings.
     "experts": ("expert",),  # Experts are never gathered: the tokens are sent to them.
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
@@ -57,7 +58,7 @@ def _divisible_sizes(model: Architecture, tokens: int) -> list[tuple[str, str, i
     """List the logical axis, the name and the value of each size that the mesh must divide evenly."""
     sizes = [("embed", "hidden_size", model.hidden_size)]
     for layer in dict.fromkeys(model.layers):
-        for kind in (layer.mixer, layer.mlp):
+        for kind in layer.parts:
             sizes += [(axis, name, size) for axis, (name, size) in kind.divisible_sizes().items()]
     return [*sizes, ("vocab", "vocab_size", model.vocab_size), ("tokens", "trainer.tokens_per_microbatch", tokens)]
 

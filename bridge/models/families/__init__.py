@@ -1,10 +1,11 @@
 """The table of supported families, by `model_type`. Each maker's module says how its configs become layer specs."""
 
-from bridge.models.families import deepseek, glm, llama, qwen
+from bridge.models.families import deepseek, gemma, glm, llama, qwen
 
 FAMILIES = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
     **glm.FAMILIES,
     **deepseek.FAMILIES,
+    **gemma.FAMILIES,
 }

@@ -30,9 +30,14 @@ def test_a_field_left_out_has_the_default_of_transformers(family):
     for field in ("max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"):
         assert getattr(ours, field) == getattr(theirs, field)
     first = ours.attention_specs[0]
-    assert first.key_heads == theirs.num_key_value_heads
-    assert first.key_width == (getattr(theirs, "qk_head_dim", None) or getattr(theirs, "head_dim", None) or 16)
-    assert {layer.rope.rope_theta for layer in ours.layers if layer.rope} == {theirs.rope_parameters["rope_theta"]}
+    sizes = theirs.per_layer_config[0]
+    assert first.key_heads == sizes.num_key_value_heads
+    assert first.key_width == (getattr(sizes, "qk_head_dim", None) or getattr(sizes, "head_dim", None) or 16)
+    ropes = [
+        theirs.rope_parameters.get(name, theirs.rope_parameters)
+        for name in getattr(theirs, "layer_types", None) or [""]
+    ]
+    assert {layer.rope.rope_theta for layer in ours.layers if layer.rope} == {rope["rope_theta"] for rope in ropes}
     assert ours == read_architecture(theirs.to_dict())
 
 
@@ -86,11 +91,14 @@ def test_the_summary_lists_a_field_by_layer_if_the_layers_disagree():
     assert model.model_copy(update={"layers": (windowed, model.layers[1])}).summary()["window"] == [7, None]
 
 
-def test_a_parameter_that_has_two_shapes_cannot_be_stacked():
+def test_a_parameter_that_has_two_shapes_is_stacked_twice():
     model = read_architecture(MINIMAL)
     wider = read_architecture(MINIMAL | {"intermediate_size": 128}).layers[0]
-    with pytest.raises(ValueError, match=r"gate\.weight differs between layers"):
-        model_parameters(model.model_copy(update={"layers": (model.layers[0], wider)}))
+    parameters = model_parameters(model.model_copy(update={"layers": (model.layers[0], wider, model.layers[0])}))
+    assert {each.name: (each.layers, each.shape) for each in parameters if "gate" in each.name} == {
+        "layers.gate.weight": ((0, 2), (2, 64, 512)),
+        "layers_2.gate.weight": ((1,), (1, 128, 512)),
+    }
 
 
 def test_the_unused_window_of_qwen_configs_is_accepted():

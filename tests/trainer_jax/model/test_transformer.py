@@ -41,7 +41,9 @@ def packed_logits(model, *sequences):
     def forward(*states):
         model = nnx.merge(graphdef, *states)
         hidden, _ = model.run_layers(model.embed(batch), batch)
-        return model.normalise(hidden) @ model.head_matrix().T
+        logits = model.normalise(hidden) @ model.head_matrix().T
+        cap = model.architecture.logit_cap
+        return cap * jax.numpy.tanh(logits / cap) if cap else logits
 
     borders = np.cumsum([len(sequence) for sequence in sequences])
     return np.split(np.asarray(forward(*states))[0], borders[:-1])
