@@ -11,6 +11,10 @@ from bridge.models.mlp import gated_mlp_footprint
 
 # One round holds this many times the pairs of token and expert that a device would get under an even load.
 ROUND_CAPACITY = 1.25
+# The activation of gpt-oss's experts is `g * sigmoid(SWIGLU_ALPHA * g) * (u + 1)`. The gate `g` is at most
+# `SWIGLU_LIMIT`, and the up projection `u` lies within that limit on both sides. vLLM's kernels take no other values.
+SWIGLU_ALPHA = 1.702
+SWIGLU_LIMIT = 7.0
 
 
 def round_size(pairs: int, devices: int) -> int:
@@ -47,6 +51,16 @@ class Experts(LayerKind, frozen=True):
     # A summary lists the fields below only where they are set, so that it equals that of a release without them.
     gated_shared_size: NonNegativeInt = Field(0, exclude_if=not_)
     """The size of Qwen's shared expert, whose output is multiplied by the sigmoid of a gate of its own."""
+    router: str = Field("gate", exclude_if=lambda name: name == "gate")
+    """HuggingFace's name for the router."""
+    logit_bias: bool = Field(False, exclude_if=not_)
+    """The router adds a trained bias to its logits."""
+    clamped: bool = Field(False, exclude_if=not_)
+    """The experts are gpt-oss's, with biases and a clamped activation.
+
+    Each of their tensors holds all of a layer's experts, as [experts, inputs, outputs]. The outputs of the gate and of
+    the up projection alternate in one tensor.
+    """
 
     @model_validator(mode="after")
     def _can_choose(self) -> Self:
@@ -63,27 +77,55 @@ class Experts(LayerKind, frozen=True):
         return self.gated_shared_size or self.shared * self.size
 
     def parameters(self, hidden_size: int) -> list[LayerParameter]:
-        gate, up, down = self.projections
-        embed = {"embed": hidden_size}
-        routes = {"routes": self.count}
-        parameters = linear("router", f"{self.block}.gate", routes, embed)
-        if self.biased:
-            parameters.append(LayerParameter("router.bias", f"{self.block}.gate.e_score_correction_bias", routes))
+        routed = self._clamped_parameters(hidden_size) if self.clamped else self._gated_parameters(hidden_size)
+        shared = self._shared_parameters(hidden_size) if self.shared_size else []
+        return [*self._router_parameters(hidden_size), *routed, *shared]
 
+    def _router_parameters(self, hidden_size: int) -> list[LayerParameter]:
+        module = f"{self.block}.{self.router}"
+        routes = {"routes": self.count}
+        parameters = linear("router", module, routes, {"embed": hidden_size})
+        if self.biased:
+            parameters.append(LayerParameter("router.bias", f"{module}.e_score_correction_bias", routes))
+        if self.logit_bias:
+            parameters.append(LayerParameter("router.logit_bias", f"{module}.bias", routes))
+        return parameters
+
+    def _gated_parameters(self, hidden_size: int) -> list[LayerParameter]:
+        gate, up, down = self.projections
         module = f"{self.block}.experts.{{}}"
         experts = {"experts": self.count}
-        expert_mlp = {"expert_mlp": self.size}
-        expert_embed = {"expert_embed": hidden_size}
-        parameters += linear("experts.gate", f"{module}.{gate}", experts | expert_mlp, expert_embed)
-        parameters += linear("experts.up", f"{module}.{up}", experts | expert_mlp, expert_embed)
-        parameters += linear("experts.down", f"{module}.{down}", experts | expert_embed, expert_mlp)
+        mlp = {"expert_mlp": self.size}
+        embed = {"expert_embed": hidden_size}
+        return [
+            *linear("experts.gate", f"{module}.{gate}", experts | mlp, embed),
+            *linear("experts.up", f"{module}.{up}", experts | mlp, embed),
+            *linear("experts.down", f"{module}.{down}", experts | embed, mlp),
+        ]
 
-        if self.shared_size:
-            module = f"{self.block}.shared_expert" if self.gated_shared_size else f"{self.block}.shared_experts"
-            shared_mlp = {"shared_mlp": self.shared_size}
-            parameters += linear("shared.gate", f"{module}.{gate}", shared_mlp, embed)
-            parameters += linear("shared.up", f"{module}.{up}", shared_mlp, embed)
-            parameters += linear("shared.down", f"{module}.{down}", embed, shared_mlp)
+    def _clamped_parameters(self, hidden_size: int) -> list[LayerParameter]:
+        module = f"{self.block}.experts"
+        experts = {"experts": self.count}
+        mlp = {"expert_mlp": self.size}
+        gate_and_up = {"expert_mlp": 2 * self.size}  # They alternate, so each shard has both of its features.
+        embed = {"expert_embed": hidden_size}
+        return [
+            LayerParameter("experts.gate_up.weight", f"{module}.gate_up_proj", experts | embed | gate_and_up),
+            LayerParameter("experts.gate_up.bias", f"{module}.gate_up_proj_bias", experts | gate_and_up),
+            LayerParameter("experts.down.weight", f"{module}.down_proj", experts | mlp | embed),
+            LayerParameter("experts.down.bias", f"{module}.down_proj_bias", experts | embed),
+        ]
+
+    def _shared_parameters(self, hidden_size: int) -> list[LayerParameter]:
+        gate, up, down = self.projections
+        module = f"{self.block}.shared_expert" if self.gated_shared_size else f"{self.block}.shared_experts"
+        mlp = {"shared_mlp": self.shared_size}
+        embed = {"embed": hidden_size}
+        parameters = [
+            *linear("shared.gate", f"{module}.{gate}", mlp, embed),
+            *linear("shared.up", f"{module}.{up}", mlp, embed),
+            *linear("shared.down", f"{module}.{down}", embed, mlp),
+        ]
         if self.gated_shared_size:
             parameters += linear("shared_gate", f"{self.block}.shared_expert_gate", {"gate": 1}, embed)
         return parameters

@@ -22,6 +22,9 @@ MIXER_PROJECTIONS = tuple(dict.fromkeys(name for kind in MIXER_KINDS for name in
 ALL_LINEAR = "all-linear"  # PEFT's word for all of the projections.
 ROUTER = "layers.router.weight"
 ROUTER_BIAS = "layers.router.bias"
+ROUTER_LOGIT_BIAS = "layers.router.logit_bias"
+TRAINED_IN_ROUTER = (ROUTER, ROUTER_LOGIT_BIAS)
+SHARED_GATE = "layers.shared_gate.weight"
 # These are published in float32, as vLLM holds them. Each has the trainer's name and the end of HuggingFace's.
 FLOAT32 = (ROUTER_BIAS, ".e_score_correction_bias")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from bridge.models.names import ROUTER, Parameter
+from bridge.models.names import ROUTER, SHARED_GATE, Parameter
 from trainer_jax.settings import TrainerSettings
 
 
@@ -38,7 +38,7 @@ class UpdateRule(NamedTuple):
 
 def _is_matrix(parameter: Parameter) -> bool:
     """Return whether the parameter is a matrix, or a stack of matrices over layers and experts."""
-    return len(parameter.axes) - parameter.stacks > 1
+    return len([axis for axis in parameter.axes if axis not in ("layer", "experts")]) > 1
 
 
 def _adamw(settings: TrainerSettings, parameter: Parameter) -> Adam:
@@ -50,7 +50,7 @@ def _muon(settings: TrainerSettings, parameter: Parameter) -> Adam | Muon:
 
     The embedding, the head and the routers have an independent row for each token or expert, so they take Adam.
     """
-    if parameter.layers and _is_matrix(parameter) and parameter.name != ROUTER:
+    if parameter.layers and _is_matrix(parameter) and parameter.name not in (ROUTER, SHARED_GATE):
         return Muon(settings.muon_momentum)
     return _adamw(settings, parameter)
 

@@ -6,6 +6,7 @@ The pairs of a token and an expert are sorted by expert, so that each product is
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +14,77 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from bridge.models.experts import round_size
+from bridge.models.experts import SWIGLU_ALPHA, SWIGLU_LIMIT, round_size
 from trainer_jax.kernels.dtypes import gathered_in
 from trainer_jax.parallel.mesh import MESH_AXES
 from trainer_jax.parallel.sharding import sharding
 
 Pairs = Float[Array, "pairs embed"]
 GroupSizes = Int[Array, "experts"]
-ExpertWeights = tuple[Array, Array, Array]  # Gate, up and down, each [experts, outputs, inputs].
+
+
+class Product(Protocol):
+    """Multiplies each row of `x` with its expert's matrix, and adds its expert's bias.
+
+    `weight` is [experts, outputs, inputs], or with `inputs_first` it is [experts, inputs, outputs].
+    """
+
+    def __call__(self, x: Array, weight: Array, bias: Array | None = None, inputs_first: bool = False) -> Array: ...
+
+
+class GatedExperts(NamedTuple):
+    """The weights of experts that compute `down(silu(gate(x)) * up(x))`."""
+
+    gate: Array
+    up: Array
+    down: Array
+
+    @staticmethod
+    def axes() -> list[tuple[str, ...]]:
+        widening = "experts", "expert_mlp", "expert_embed"
+        return [widening, widening, ("experts", "expert_embed", "expert_mlp")]
+
+    def mlp(self, product: Product, x: Array) -> Array:
+        return product(jax.nn.silu(product(x, self.gate)) * product(x, self.up), self.down)
+
+
+class ClampedExperts(NamedTuple):
+    """The weights of gpt-oss's experts. In `gate_up`, the outputs of the gate and of the up projection alternate."""
+
+    gate_up: Array
+    gate_up_bias: Array
+    down: Array
+    down_bias: Array
+
+    @staticmethod
+    def axes() -> list[tuple[str, ...]]:
+        gate_up = [("experts", "expert_embed", "expert_mlp"), ("experts", "expert_mlp")]
+        return [*gate_up, ("experts", "expert_mlp", "expert_embed"), ("experts", "expert_embed")]
+
+    def mlp(self, product: Product, x: Array) -> Array:
+        both = product(x, self.gate_up, self.gate_up_bias, inputs_first=True)
+        gate, up = jnp.unstack(both.reshape(*both.shape[:-1], -1, 2).astype(jnp.float32), axis=-1)
+        gate = jnp.minimum(gate, SWIGLU_LIMIT)
+        up = jnp.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT)
+        activated = gate * jax.nn.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
+        # The outputs are summed over the `tensor` axis, so each device adds its share of the bias.
+        bias = self.down_bias / jax.lax.axis_size("tensor")
+        return product(activated.astype(x.dtype), self.down, bias, inputs_first=True)
+
+
+ExpertWeights = GatedExperts | ClampedExperts
 # Runs rows that are sorted by expert through their experts' MLPs.
 GroupedMLP = Callable[[Pairs, GroupSizes, ExpertWeights], Pairs]
 
 
-def _gated_mlp(product: Callable[[Array, Array], Array], x: Array, weights: ExpertWeights) -> Array:
-    gate, up, down = weights
-    return product(jax.nn.silu(product(x, gate)) * product(x, up), down)
-
-
 def ragged(x: Pairs, sizes: GroupSizes, weights: ExpertWeights) -> Pairs:
     """Compute the grouped MLP with XLA's ragged product."""
-    return _gated_mlp(lambda x, weight: jax.lax.ragged_dot(x, weight.swapaxes(1, 2), sizes), x, weights)
+
+    def product(x: Array, weight: Array, bias: Array | None = None, inputs_first: bool = False) -> Array:
+        y = jax.lax.ragged_dot(x, weight if inputs_first else weight.swapaxes(1, 2), sizes)
+        return y if bias is None else (y + bias[_group_of(jnp.arange(len(x)), sizes)]).astype(y.dtype)
+
+    return weights.mlp(product, x)
 
 
 def _group_of(places: Array, lengths: Array) -> Array:
@@ -53,8 +105,12 @@ def tiled(x: Pairs, sizes: GroupSizes, weights: ExpertWeights) -> Pairs:
     padded = jnp.zeros((max_tiles * tile_rows, x.shape[1]), x.dtype).at[padded_rows].set(x, unique_indices=True)
 
     expert_of_tile = _group_of(jnp.arange(max_tiles), tiles_per_expert)
-    gate, up, down = (weight[expert_of_tile] for weight in weights)
-    y = _gated_mlp(partial(jnp.einsum, "nti,noi->nto"), padded.reshape(max_tiles, tile_rows, -1), (gate, up, down))
+
+    def product(x: Array, weight: Array, bias: Array | None = None, inputs_first: bool = False) -> Array:
+        y = jnp.einsum("nti,nio->nto" if inputs_first else "nti,noi->nto", x, weight[expert_of_tile])
+        return y if bias is None else (y + bias[expert_of_tile, None]).astype(y.dtype)
+
+    y = weights.mlp(product, padded.reshape(max_tiles, tile_rows, -1))
     return y.reshape(max_tiles * tile_rows, -1).at[padded_rows].get(unique_indices=True)
 
 
@@ -63,8 +119,12 @@ def grouped_mlp_for(platform: str) -> GroupedMLP:
     return ragged if platform == "tpu" else tiled
 
 
-def _gather_embed(weight: Array, axis: int, dtype: jnp.dtype) -> Array:
-    """Make the weight's `expert_embed` axis whole, in `dtype`."""
+def _gather_embed(weight: Array, axes: tuple[str, ...], compute: jnp.dtype) -> Array:
+    """Make the weight's `expert_embed` axis whole. A matrix becomes `compute`, and a bias keeps its dtype."""
+    if "expert_embed" not in axes:
+        return weight
+    axis = axes.index("expert_embed")
+    dtype = compute if weight.ndim == 3 else weight.dtype
 
     def gather(weight: Array) -> Array:
         # Gather along a new first axis. Asked for an inner one, XLA keeps a transposed copy of every layer's weights.
@@ -82,9 +142,8 @@ def _pooled(x: Array) -> Array:
 def _on_device(grouped_mlp: GroupedMLP, x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
     shape = x.shape
     per_token = chosen.shape[-1]
-    gate, up, down = weights
-    local_experts = len(gate)
-    weights = _gather_embed(gate, 2, x.dtype), _gather_embed(up, 2, x.dtype), _gather_embed(down, 1, x.dtype)
+    local_experts = len(weights.down)
+    weights = weights._make(map(partial(_gather_embed, compute=x.dtype), weights, weights.axes()))
     x, chosen, gates = _pooled(x), _pooled(chosen), _pooled(gates)
 
     # Number this device's experts from zero. The pairs of all other experts sort last.
@@ -126,12 +185,11 @@ def run_experts(
 ) -> Float[Array, "rows tokens embed"]:
     """Sum the outputs of each token's chosen experts, weighted by their gates. A negative expert number is skipped."""
     of_tokens = sharding(mesh, "batch", "tokens").spec
-    of_gate_and_up = sharding(mesh, "experts", "expert_mlp", "expert_embed").spec
-    of_down = sharding(mesh, "experts", "expert_embed", "expert_mlp").spec
+    of_weights = weights._make(sharding(mesh, *axes).spec for axes in weights.axes())
     on_devices = jax.shard_map(
         partial(_on_device, grouped_mlp),
         mesh=mesh,
-        in_specs=(of_tokens, of_tokens, of_tokens, (of_gate_and_up, of_gate_and_up, of_down)),
+        in_specs=(of_tokens, of_tokens, of_tokens, of_weights),
         out_specs=of_tokens,
         check_vma=False,
     )

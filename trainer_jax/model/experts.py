@@ -6,13 +6,19 @@ from flax import nnx
 from jax import Array
 
 from bridge.models.experts import Experts
-from bridge.models.names import ROUTER, ROUTER_BIAS
-from trainer_jax.kernels.experts import grouped_mlp_for, run_experts
+from bridge.models.names import ROUTER, ROUTER_BIAS, ROUTER_LOGIT_BIAS
+from trainer_jax.kernels.experts import ClampedExperts, GatedExperts, grouped_mlp_for, run_experts
 from trainer_jax.model.linear import Hidden, Linear
 from trainer_jax.model.mlp import GatedMLP
 from trainer_jax.model.router import route, usage
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
+
+# For each kind of expert, the names of its parameters in the order of its fields.
+EXPERT_PARAMETERS = {
+    GatedExperts: ("gate.weight", "up.weight", "down.weight"),
+    ClampedExperts: ("gate_up.weight", "gate_up.bias", "down.weight", "down.bias"),
+}
 
 
 class MixtureOfExperts(nnx.Module):
@@ -21,9 +27,9 @@ class MixtureOfExperts(nnx.Module):
     def __init__(self, weights: Weights, spec: Experts) -> None:
         self.router = weights[ROUTER]
         self.router_bias = weights.get(ROUTER_BIAS)
-        self.gate = weights["layers.experts.gate.weight"]
-        self.up = weights["layers.experts.up.weight"]
-        self.down = weights["layers.experts.down.weight"]
+        self.logit_bias = weights.get(ROUTER_LOGIT_BIAS)
+        self.kind = ClampedExperts if spec.clamped else GatedExperts
+        self.experts = nnx.List([weights[f"layers.experts.{name}"] for name in EXPERT_PARAMETERS[self.kind]])
         self.shared = GatedMLP(weights, "layers.shared") if spec.shared_size else None
         self.shared_gate = Linear(weights, "layers.shared_gate") if spec.gated_shared_size else None
         self.spec = spec
@@ -31,6 +37,8 @@ class MixtureOfExperts(nnx.Module):
     def __call__(self, x: Hidden, batch: Microbatch, runtime: Runtime) -> tuple[Hidden, dict[str, Array]]:
         """`batch.experts` holds this layer's routing alone, as [rows, tokens, per_token]."""
         logits = jnp.einsum("rte,ne->rtn", x, self.router[...], preferred_element_type=jnp.float32)
+        if self.logit_bias is not None:
+            logits += self.logit_bias[...]
         bias = None if self.router_bias is None else self.router_bias[...]
         routes = route(logits, bias, batch.experts, self.spec)
 
@@ -39,7 +47,7 @@ class MixtureOfExperts(nnx.Module):
         seen_by_no_other = batch.ends == jnp.arange(x.shape[1]) + 1
         chosen = jnp.where((seen_by_no_other & (mask == 0))[..., None], -1, routes.chosen)
 
-        weights = self.gate[...], self.up[...], self.down[...]
+        weights = self.kind._make(weight[...] for weight in self.experts)
         y = run_experts(x, chosen, routes.gates, weights, runtime.mesh, grouped_mlp_for(runtime.platform))
         if self.shared is not None:
             shared = self.shared(x)

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from bridge.models.architecture import Architecture
-from bridge.models.names import FLOAT32, HEAD, ROUTER, adapter_parameters, model_parameters, value_head
+from bridge.models.names import FLOAT32, HEAD, TRAINED_IN_ROUTER, adapter_parameters, model_parameters, value_head
 from trainer_jax.kernels.attention import RESIDUAL
 from trainer_jax.kernels.dtypes import gathered_in
 from trainer_jax.model import head, router
@@ -286,7 +286,7 @@ class Transformer(nnx.Module):
         """
         if weight.parameter.name.endswith(FLOAT32):
             return array
-        if weight.parameter.name == ROUTER and self.freeze_router:
+        if weight.parameter.name in TRAINED_IN_ROUTER and self.freeze_router:
             array = jax.lax.stop_gradient(array)
         if weight.trained:
             return rounded(array, self.runtime.precision.published)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 
 class Group(NamedTuple):
@@ -64,6 +64,17 @@ def read_cache(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     return pages.transpose(1, 2).flatten(2, 3)[:, :, :length]
 
 
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, sinks: Tensor
+) -> Tensor:
+    """Attend with one more key for each head, whose logit is the head's sink and whose value is zero."""
+    scores_added = query.new_full((*query.shape[:3], key.shape[2] + 1), -torch.inf)
+    scores_added[..., :-1].masked_fill_(visible, 0)
+    scores_added[..., -1] = sinks[:, None]
+    key, value = (pad(each, (0, 0, 0, 1)) for each in (key, value))
+    return scaled_dot_product_attention(query, key, value, attn_mask=scores_added, scale=scale, enable_gqa=True)
+
+
 def attend(
     query: Tensor,
     key_cache: Tensor,
@@ -82,21 +93,18 @@ def attend(
     *_: object,
 ) -> None:
     """Write each new token's attention over its request's cache to `output`."""
-    if not causal or softcap or alibi_slopes is not None or sinks is not None:
-        raise NotImplementedError(
-            "Only causal attention without soft caps, ALiBi or sinks runs without an accelerator."
-        )
+    if not causal or softcap or alibi_slopes is not None:
+        raise NotImplementedError("Only causal attention without soft caps or ALiBi runs without an accelerator.")
     block_size = key_cache.shape[2]
     for requests, tokens, positions, longest in groups:
         blocks = block_table[requests, : -(-longest // block_size)]
         # The causal mask also hides the padding of the shorter requests.
         distance = positions[:, None, :, None] - torch.arange(longest)
         visible = (distance >= 0) & (distance < window) if window > 0 else distance >= 0
-        output[tokens] = scaled_dot_product_attention(
-            query[tokens].transpose(1, 2),
-            read_cache(key_cache, blocks, longest),
-            read_cache(value_cache, blocks, longest),
-            attn_mask=visible,
-            scale=scale,
-            enable_gqa=True,
-        ).transpose(1, 2)
+        queries = query[tokens].transpose(1, 2)
+        keys, values = read_cache(key_cache, blocks, longest), read_cache(value_cache, blocks, longest)
+        if sinks is None:
+            attended = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+        else:
+            attended = _attend_with_sinks(queries, keys, values, visible, scale, sinks)
+        output[tokens] = attended.transpose(1, 2)

@@ -7,6 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from bridge.models.experts import SWIGLU_ALPHA, SWIGLU_LIMIT
+
+
+def _silu_and_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return silu(gate) * up
+
+
+def _clamped_swiglu(gate_up: Tensor) -> Tensor:
+    gate = gate_up[:, 0::2].clamp(max=SWIGLU_LIMIT)
+    up = gate_up[:, 1::2].clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
+
+
+# By vLLM's names. Each takes the outputs of an expert's gate and up projections.
+ACTIVATIONS = {"silu": _silu_and_mul, "swigluoai": _clamped_swiglu}
+
 
 def _dequantize(weight: Tensor, scales: Tensor, block: list[int], like: Tensor) -> Tensor:
     spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
@@ -17,15 +34,13 @@ def fp8_linear(x: Tensor, weight: Tensor, scales: Tensor, block: list[int], bias
     return linear(x, _dequantize(weight, scales, block, x), bias)
 
 
-def _mix(x: Tensor, gates: Tensor, chosen: Tensor, weights_of: Callable[[int], tuple[Tensor, Tensor]]) -> Tensor:
+def _mix(x: Tensor, gates: Tensor, chosen: Tensor, run_expert: Callable[[int, Tensor], Tensor]) -> Tensor:
     """Run each token through its `chosen` experts, and return the sum of their outputs, weighted by `gates`."""
     order = chosen.flatten().argsort()
     experts, sizes = chosen.flatten()[order].unique_consecutive(return_counts=True)
     outputs = x.new_zeros(len(order), x.shape[1])
     for expert, pairs in zip(experts.tolist(), order.split(sizes.tolist()), strict=True):
-        gate_up, down = weights_of(expert)
-        gate, up = linear(x[pairs // chosen.shape[1]], gate_up).chunk(2, -1)
-        outputs[pairs] = linear(silu(gate) * up, down)
+        outputs[pairs] = run_expert(expert, x[pairs // chosen.shape[1]])
     return (outputs.view(*chosen.shape, -1) * gates[..., None]).sum(1)
 
 
@@ -42,9 +57,16 @@ def mix(
     activation: str,
     isa: str,
 ) -> None:
-    if (activation, gated_already) != ("silu", False) or gate_up_bias is not None or down_bias is not None:
-        raise NotImplementedError("Without an accelerator, experts must use SiLU, have no bias and be gated last.")
-    out.copy_(_mix(x, gates, chosen, lambda expert: (gate_up[expert], down[expert])))
+    if activation not in ACTIVATIONS or gated_already:
+        raise NotImplementedError(
+            f"Without an accelerator, experts must use {' or '.join(ACTIVATIONS)}, and be gated last."
+        )
+
+    def run_expert(expert: int, rows: Tensor) -> Tensor:
+        both = linear(rows, gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert])
+        return linear(ACTIVATIONS[activation](both), down[expert], None if down_bias is None else down_bias[expert])
+
+    out.copy_(_mix(x, gates, chosen, run_expert))
 
 
 def pack(weight: Tensor, packed: Tensor, isa: str) -> None:
@@ -57,11 +79,11 @@ def fp8_mix(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gates: Tensor
     if activation.name != "SILU_AND_MUL":
         raise NotImplementedError("Without an accelerator, experts must use SiLU.")
 
-    def weights_of(expert: int) -> tuple[Tensor, Tensor]:
-        first = _dequantize(gate_up[expert], gate_up_scales[expert], block, x)
-        return first, _dequantize(down[expert], down_scales[expert], block, x)
+    def run_expert(expert: int, rows: Tensor) -> Tensor:
+        both = fp8_linear(rows, gate_up[expert], gate_up_scales[expert], block, None)
+        return fp8_linear(_silu_and_mul(both), down[expert], down_scales[expert], block, None)
 
-    out.copy_(_mix(x, gates, chosen, weights_of))
+    out.copy_(_mix(x, gates, chosen, run_expert))
 
 
 def allow_adapters() -> None:
