@@ -83,7 +83,9 @@ def trace(case: str, mesh, **changes):
     whole, real = (
         jax.ShapeDtypeStruct(shape, kind, sharding=sharding(mesh, "batch", "tokens")) for kind in ("i4", "f4")
     )
-    batch = Microbatch(*[whole] * 4, dict.fromkeys(["mask", "sampled", "sampler", "advantage", "weight"], real))
+    batch = Microbatch(
+        *[whole] * 4, dict.fromkeys(["mask", "sampled", "sampler", "advantage", "weight"], real), parents=whole
+    )
     if model.experts:
         routed = (*shape, model.num_hidden_layers, model.experts.per_token)
         batch = batch._replace(experts=jax.ShapeDtypeStruct(routed, "i2", sharding=whole.sharding))

@@ -32,6 +32,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 NESTED_PREFIX = "model.language_model."
 
 PARTIAL = "partial_rotary_factor"
+# These say which features rotate with an image's rows and columns. For text they change nothing.
+FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 # For each type of RoPE: its required parameters, and its optional ones.
 ROPE_PARAMETERS = {
     "default": ((), ()),
@@ -175,7 +177,7 @@ def _read_rope(config: Config, family: Family) -> Rope:
     required, optional = ROPE_PARAMETERS[rope["rope_type"]]
     original = "original_max_position_embeddings"
     for key, value in rope.items():
-        if key not in ("rope_type", "rope_theta", PARTIAL, original, *required, *optional):
+        if key not in ("rope_type", "rope_theta", PARTIAL, original, *FOR_IMAGES, *required, *optional):
             raise unsupported(f"the RoPE parameter {key}", value)
     for key in required:
         if key not in rope:

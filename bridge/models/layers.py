@@ -6,13 +6,14 @@ from pydantic import BaseModel, PositiveInt, SerializeAsAny
 
 from bridge.models.attention import GroupedQueryAttention
 from bridge.models.experts import Experts
+from bridge.models.gated_delta import GatedDeltaNet
 from bridge.models.latent_attention import LatentAttention
 from bridge.models.layer_kind import LayerKind, LayerParameter, Mixer, norm
 from bridge.models.mlp import DenseMLP
 from bridge.models.per_layer_embeddings import PerLayerEmbedding
 from bridge.models.rope import Rope
 
-MIXER_KINDS: tuple[type[Mixer], ...] = (GroupedQueryAttention, LatentAttention)
+MIXER_KINDS: tuple[type[Mixer], ...] = (GroupedQueryAttention, LatentAttention, GatedDeltaNet)
 KINDS: tuple[type[LayerKind], ...] = (*MIXER_KINDS, DenseMLP, Experts)
 
 

@@ -26,7 +26,7 @@ ROUTER_LOGIT_BIAS = "layers.router.logit_bias"
 TRAINED_IN_ROUTER = (ROUTER, ROUTER_LOGIT_BIAS)
 SHARED_GATE = "layers.shared_gate.weight"
 # These are published in float32, as vLLM holds them. Each has the trainer's name and the end of HuggingFace's.
-FLOAT32 = (ROUTER_BIAS, ".e_score_correction_bias")
+FLOAT32 = (ROUTER_BIAS, ".e_score_correction_bias", "delta_decay.log_rate", ".A_log")
 
 Shape = tuple[int, ...]
 Index = tuple[int, ...]

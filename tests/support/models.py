@@ -43,6 +43,16 @@ WINDOW = {"sliding_window": 19, "pad_token_id": None}
 GEMMA = WINDOW | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "head_dim": 32}
 GEMMA |= {"final_logit_softcapping": 6.0}
 LINEAR_IF_FULL = {FULL: {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0}, SLIDING: {"rope_theta": 300.0}}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+HYBRID_EXPERTS = HYBRID | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 48}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | ORIGINAL}),
@@ -53,6 +63,9 @@ VARIANTS = {
         "qwen3",
         {"head_dim": 32, "attention_bias": True, "rope_parameters": YARN | ORIGINAL | {"beta_fast": 8.0}},
     ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_EXPERTS),
+    "qwen3.5-text": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3-next": ("qwen3_next", HYBRID_EXPERTS | {"mlp_only_layers": [0]}),
     "glm4": ("glm4", {"head_dim": 32, "pad_token_id": None, "intermediate_size": 128}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 8, "mlp_only_layers": [1], "intermediate_size": 128}),
@@ -86,6 +99,19 @@ VARIANTS = {
         | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY},
     ),
 }
+# The variants that each `test_families.py` runs. `make test` has only the first.
+FAMILIES = [
+    "qwen3.5-moe",
+    "qwen3.5-text",
+    "qwen3-next",
+    "deepseek-v3",
+    "glm4-moe-lite",
+    "mistral",
+    "smollm3",
+    "gemma3",
+    "gemma4",
+    "gemma4-shared-kv",
+]
 # Its matrices are whole blocks of FP8, but for those of the dense layer's MLP.
 BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}
 FOR_FP8 = {"glm4-moe-blocks": ("glm4_moe", VARIANTS["glm4-moe"][1] | BLOCKS)}
@@ -107,6 +133,10 @@ def random_model(variant, seed=0):
             layer.layer_scalar.uniform_(0.5, 1)
             layer.self_attn.q_norm.weight.data /= 4  # Nothing else scales the scores down.
     model = model.to(torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        # These decay slowly enough that a state from the wrong chunk would show. Published models have them in float32.
+        if name.endswith("A_log"):
+            parameter.data = torch.linspace(-6, 0.5, len(parameter))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):  # As in published models, bfloat16 would not hold it.
             buffer.data = 8 + 0.05 * torch.randn(buffer.shape)

@@ -9,12 +9,14 @@ from jax import Array
 
 from bridge.models.attention import GroupedQueryAttention
 from bridge.models.experts import Experts
+from bridge.models.gated_delta import GatedDeltaNet
 from bridge.models.latent_attention import LatentAttention
 from bridge.models.layer_kind import LayerKind, Norm
 from bridge.models.layers import LayerSpec
 from bridge.models.mlp import DenseMLP
 from trainer_jax.model.attention import Attention, Prepared
 from trainer_jax.model.experts import MixtureOfExperts
+from trainer_jax.model.gated_delta import GatedDelta
 from trainer_jax.model.latent_attention import MultiHeadLatentAttention
 from trainer_jax.model.linear import Hidden, RMSNorm, optional_norm
 from trainer_jax.model.mlp import Dense
@@ -26,6 +28,7 @@ from trainer_jax.packing import Microbatch
 MIXERS: dict[type[LayerKind], Callable[..., Any]] = {
     GroupedQueryAttention: Attention,
     LatentAttention: MultiHeadLatentAttention,
+    GatedDeltaNet: GatedDelta,
 }
 MLPS: dict[type[LayerKind], Callable[..., Any]] = {DenseMLP: Dense, Experts: MixtureOfExperts}
 

@@ -22,6 +22,7 @@ MESH_AXES = {
     "experts": ("expert",),  # Experts are never gathered: the tokens are sent to them.
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
+    "recurrent_heads": ("tensor", "context"),  # The activations of a layer that needs each row whole.
     "mlp": ("tensor",),
     "fused_mlp": ("tensor",),
     "expert_mlp": ("tensor",),

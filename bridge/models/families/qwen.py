@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge.models.experts import Experts
-from bridge.models.mlp import DenseMLP
 from bridge.models.families.family import Config, Family, Nested, attention, dense, experts
 from bridge.models.gated_delta import GatedDeltaNet
 from bridge.models.layers import LayerSpec
+from bridge.models.mlp import DenseMLP
 
 
 def _qwen2(config: Config, number: int) -> LayerSpec:

@@ -9,7 +9,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from bridge.process_memory import keep_freed_memory
-from rollout.server.cpu import attention, batch, experts, sampling
+from rollout.server.cpu import attention, batch, experts, gated_delta, sampling
 from rollout.server.cpu.linear import linear
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ class TorchCpuPlatform(CpuPlatform):
         _enable_features()
         experts.enable_fp8()
         experts.allow_adapters()
+        gated_delta.enable()
         utils.cpu_unquantized_gemm = linear
         CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(1)])
 
@@ -97,6 +98,9 @@ class TorchCpuPlatform(CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = BLOCK_SIZE
+        if vllm_config.model_config is not None and vllm_config.model_config.is_hybrid:
+            # A block of the cache must be large enough for a recurrent layer's state.
+            cls._align_hybrid_block_size(vllm_config, cls._find_non_ssm_backends(vllm_config)[0])
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -29,7 +29,8 @@ def one_row(architecture, *sequences):
         experts = np.full((*tokens.shape, architecture.num_hidden_layers, architecture.experts.per_token), -1)
     positions = np.concatenate([np.arange(length) for length in lengths])[None]
     ends = np.repeat(np.cumsum(lengths), lengths)[None]
-    return Microbatch(tokens, positions, ends, tokens, {"mask": np.ones(tokens.shape)}, experts)
+    parents = np.where(positions, np.arange(tokens.size) - 1, -1)
+    return Microbatch(tokens, positions, ends, tokens, {"mask": np.ones(tokens.shape)}, experts, parents)
 
 
 def packed_logits(model, *sequences):
