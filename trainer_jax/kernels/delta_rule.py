@@ -64,13 +64,15 @@ def plan_chunks(parents: Int[Array, "rows tokens"], ends: Int[Array, "rows token
     return Chunks(ancestors, sources, handed_on)
 
 
-def _invert_by_halves(lower: Array) -> Array:
+def _invert_by_halves(lower: Float[Array, "matrices size size"]) -> Float[Array, "matrices size size"]:
     size = lower.shape[-1]
     if size == 1:
         return jnp.ones_like(lower)
     half = size // 2
-    top, bottom = _invert_by_halves(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
-    corner = -_exact_product(_exact_product(bottom, lower[..., half:, :half]), top)
+    diagonal = jnp.stack([lower[:, :half, :half], lower[:, half:, half:]], 1)
+    inverses = _invert_by_halves(diagonal.reshape(-1, half, half)).reshape(diagonal.shape)
+    top, bottom = jnp.unstack(inverses, axis=1)
+    corner = -_exact_product(_exact_product(bottom, lower[:, half:, :half]), top)
     return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])
 
 
@@ -80,7 +82,8 @@ def _inverse(lower: Float[Array, "... size size"]) -> Float[Array, "... size siz
 
     This needs only matrix products, so unlike a library's solver it can be sharded on any device.
     """
-    return _invert_by_halves(lower)
+    # Only the last batch axis grows, so the others stay sharded as they are.
+    return jnp.vectorize(_invert_by_halves, signature="(n,a,b)->(n,a,b)")(lower)
 
 
 @_inverse.defjvp
@@ -90,63 +93,70 @@ def _inverse_jvp(inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 
 
 class _Chunk(NamedTuple):
-    """What the scan needs of one chunk. Each array's first axes are the rows and the key heads."""
+    """What the scan needs of one chunk."""
 
-    query: Float[Array, "rows heads token key_width"]
-    key: Float[Array, "rows heads token key_width"]
-    value: Float[Array, "rows heads group token value_width"]
-    solver: Float[Array, "rows heads group token earlier"]
+    query: Float[Array, "rows key_heads token key_width"]
+    key: Float[Array, "rows key_heads token key_width"]
+    value: Float[Array, "rows heads token value_width"]
+    solver: Float[Array, "rows heads token earlier"]
     """Turns the values, less what the carried states predict of them, into the writes."""
-    reads: Float[Array, "rows heads group state token"]
+    reads: Float[Array, "rows heads state token"]
     """How much of each carried state is left at each token."""
-    writes: Float[Array, "rows heads group state token"]
+    writes: Float[Array, "rows heads state token"]
     """How much of each token's write is left in each state that is handed on."""
-    keeps: Float[Array, "rows heads group state earlier_state"]
+    keeps: Float[Array, "rows heads state earlier_state"]
     """How much of each carried state is left in each state that is handed on."""
 
 
+States = Float[Array, "rows heads state key_width value_width"]
+
+
 @jax.checkpoint  # The backward pass then keeps only the states of each chunk.
-def _advance(states: Array, chunk: _Chunk) -> tuple[Array, tuple[Array, Array]]:
+def _advance(states: States, chunk: _Chunk) -> tuple[States, tuple[Array, Array]]:
     """Carry the states over one chunk. Also returns what its queries read from them, and its tokens' writes."""
+    group = chunk.value.shape[1] // chunk.key.shape[1]
+    stacked = jax.lax.collapse(states, 2, 4)
 
-    def read(vectors: Array) -> Array:
-        return (jnp.einsum("rhtk,rhgskv->rhgstv", vectors, states) * chunk.reads[..., None]).sum(3)
+    def for_each_state(vectors: Array, factors: Array) -> Float[Array, "rows heads token states_and_key_width"]:
+        vectors = vectors.repeat(group, 1)
+        return jnp.concatenate([vectors * each[..., None] for each in jnp.unstack(factors, axis=2)], -1)
 
-    writes = chunk.solver @ (chunk.value - read(chunk.key))
-    written = jnp.einsum("rhtk,rhgstv->rhgskv", chunk.key, chunk.writes[..., None] * writes[:, :, :, None])
-    kept = (chunk.keeps[..., None, None] * states[:, :, :, None]).sum(4)
-    return kept + written, (read(chunk.query), writes)
+    writes = chunk.solver @ (chunk.value - for_each_state(chunk.key, chunk.reads) @ stacked)
+    written = for_each_state(chunk.key, chunk.writes).mT @ writes
+    kept = sum(chunk.keeps[..., each, None, None] * states[:, :, None, each] for each in range(2))
+    return kept + written.reshape(states.shape), (for_each_state(chunk.query, chunk.reads) @ stacked, writes)
 
 
 def gated_delta_rule(
     chunks: Chunks,
-    query: Float[Array, "rows tokens heads key_width"],
-    key: Float[Array, "rows tokens heads key_width"],
-    value: Float[Array, "rows tokens heads group value_width"],
-    log_decay: Float[Array, "rows tokens heads group"],
-    strength: Float[Array, "rows tokens heads group"],
-) -> Float[Array, "rows tokens heads group value_width"]:
+    query: Float[Array, "rows tokens key_heads key_width"],
+    key: Float[Array, "rows tokens key_heads key_width"],
+    value: Float[Array, "rows tokens heads value_width"],
+    log_decay: Float[Array, "rows tokens heads"],
+    strength: Float[Array, "rows tokens heads"],
+) -> Float[Array, "rows tokens heads value_width"]:
     """Return each token's output. Each head of queries and keys serves a group of value heads. All is in float32."""
-    rows, tokens, heads, group, value_width = value.shape
-    query, key = (jnp.moveaxis(_in_chunks(each), 2, 3) for each in (query, key))
-    value, log_decay, strength = (jnp.moveaxis(_in_chunks(each), 2, 4) for each in (value, log_decay, strength))
-    ancestors, sources, handed_on = (each[:, :, None, None] for each in chunks)
+    rows, tokens, heads, value_width = value.shape
+    *_, key_heads, key_width = key.shape
+    inputs = query, key, value, log_decay, strength
+    query, key, value, log_decay, strength = (_in_chunks(each).swapaxes(2, 3) for each in inputs)
+    ancestors, sources, handed_on = (each[:, :, None] for each in chunks)
 
     # The decay from the chunk's start to each token, and then from each token to each of its descendants.
     log_decayed = jnp.where(ancestors, log_decay[..., None, :], 0).sum(-1)
     between = jnp.exp(jnp.where(ancestors, log_decayed[..., None] - log_decayed[..., None, :], -jnp.inf))
 
     def decayed_scores(vectors: Array) -> Array:
-        return jnp.einsum("crhtk,crhek->crhte", vectors, key)[:, :, :, None] * between
+        return (vectors @ key.mT).repeat(heads // key_heads, 2) * between
 
     solver = _inverse(jnp.tril(strength[..., None] * decayed_scores(key), -1)) * strength[..., None, :]
     reads = sources * jnp.exp(log_decayed)[..., None, :]
-    surviving_writes = (handed_on[..., None] * between[..., None, :, :]).sum(-2)
+    surviving_writes = _exact_product(handed_on.astype(between.dtype), between)
     unchanged = ~handed_on.any(-1)[..., None] & jnp.eye(2, dtype=bool)
-    keeps = (handed_on[..., None, :] * reads[..., None, :, :]).sum(-1) + unchanged
+    keeps = _exact_product(handed_on.astype(reads.dtype), reads.mT) + unchanged
 
-    empty = jnp.zeros((rows, heads, group, 2, key.shape[-1], value_width))
-    inputs = _Chunk(query, key, value, solver, reads, surviving_writes, keeps)
-    _, (from_states, writes) = jax.lax.scan(_advance, empty, inputs)
+    empty = jnp.zeros((rows, heads, 2, key_width, value_width))
+    each_chunk = _Chunk(query, key, value, solver, reads, surviving_writes, keeps)
+    _, (from_states, writes) = jax.lax.scan(_advance, empty, each_chunk)
     output = from_states + decayed_scores(query) @ writes
-    return jnp.moveaxis(output, (0, 4), (1, 2)).reshape(rows, -1, heads, group, value_width)[:, :tokens]
+    return output.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, value_width)[:, :tokens]

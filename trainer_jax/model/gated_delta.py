@@ -84,13 +84,13 @@ class GatedDelta(nnx.Module):
         query, key, value = (
             _convolved(each, own, sequences.earlier) for each, own in zip((query, key, value), taps, strict=True)
         )
-        rate, bias = (each.reshape(a.shape[2:]) for each in (jnp.exp(self.log_rate[...]), self.decay_bias[...]))
+        b, a = (jax.lax.collapse(each, 2) for each in (b, a))
         output = gated_delta_rule(
             sequences.chunks,
             query=_unit_length(query) * spec.linear_key_head_dim**-0.5,
             key=_unit_length(key),
             value=value.reshape(*a.shape, -1),
-            log_decay=-rate * jax.nn.softplus(a + bias),
+            log_decay=-jnp.exp(self.log_rate[...]) * jax.nn.softplus(a + self.decay_bias[...]),
             strength=jax.nn.sigmoid(b),
         )
         output = laid_out(output.astype(x.dtype), mesh, "batch", "tokens", "heads")
