@@ -37,8 +37,8 @@ class UpdateRule(NamedTuple):
 
 
 def _is_matrix(parameter: Parameter) -> bool:
-    """Return whether the parameter is a matrix, or a stack of matrices over layers and experts."""
-    return len([axis for axis in parameter.axes if axis not in ("layer", "experts")]) > 1
+    """Return whether the parameter is a matrix, or a stack of them over layers and experts. A convolution is not."""
+    return len([axis for axis in parameter.axes if axis not in ("layer", "experts")]) == 2
 
 
 def _adamw(settings: TrainerSettings, parameter: Parameter) -> Adam:
