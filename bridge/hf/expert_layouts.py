@@ -1,7 +1,8 @@
 """Converts between HuggingFace's two layouts of experts.
 
 On the hub, each expert has tensors of its own. transformers 5 instead fuses all the experts of a layer into two
-tensors. Tandem uses the first layout, and splits fused tensors whenever it reads them.
+tensors. Tandem uses the first layout, and splits fused tensors whenever it reads them. gpt-oss has only a fused
+layout of its own, which is left as it is.
 """
 
 import re
@@ -45,7 +46,7 @@ def experts_of(config: Mapping[str, Any]) -> Experts | None:
 
 def _split(source: str, name: str, shape: Shape, experts: Experts | None) -> dict[str, TensorPart]:
     """Return the tensors that the stored tensor `source` holds. `name` is its name with Tandem's prefix."""
-    if not experts:
+    if not experts or experts.clamped:
         return {name: TensorPart(source)}
     fused = _FUSED.fullmatch(name)
     if not (fused and len(shape) == 3 and shape[0] == experts.count):

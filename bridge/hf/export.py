@@ -17,12 +17,12 @@ from safetensors.numpy import save_file
 
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter, write_adapter
-from bridge.hf.fp8 import FP8, SCALES
+from bridge.hf.fp8 import CONFIG_KEY, FP8, SCALES
 from bridge.hf.model_folder import CONFIG, INDEX, is_companion, write_companions
 from bridge.hf.tensor_names import MULTI_TOKEN_LAYER_KEYS, has_tower, is_multi_token
 from bridge.hf.tensors import NO_TENSORS, Layout, LazyTensors, ReadTensor
 from bridge.hf.untrained import joined, left_unquantized
-from bridge.models.architecture import PARTIAL, rope_parameters
+from bridge.models.architecture import PARTIAL, is_mxfp4, rope_parameters
 
 MAX_SHARD_SIZE = "2GB"
 _WEIGHTS = re.compile(r"(adapter_)?(model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json)")
@@ -127,6 +127,8 @@ def _main_dtype(layout: Layout) -> str | None:
 
 def _exported_config(config: Mapping[str, Any], trained: Layout, untrained: Layout) -> dict[str, Any]:
     """Return a config that describes these tensors, and that transformers 4 and 5 read as the same model."""
+    if is_mxfp4(config):  # Its experts were unpacked as they were read.
+        config = {key: value for key, value in config.items() if key != CONFIG_KEY}
     dtype = _main_dtype(trained)
     text = config["text_config"] if has_tower(config) else config
     changes: dict[str, Any] = {"dtype": dtype, "torch_dtype": dtype}

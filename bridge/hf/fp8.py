@@ -53,6 +53,8 @@ def _matrices(model: Architecture) -> list[Parameter]:
 
 def quantized_parameters(model: Architecture) -> list[Parameter]:
     """Return the parameters to quantize: the layers' matrices, except routers and modules not made of whole blocks."""
+    if model.experts and model.experts.clamped:
+        raise UserError("vLLM cannot load gpt-oss in block-scaled FP8. Leave the quantization unset.")
     quantized = []
     for names in dict.fromkeys(group for kind in KINDS for group in kind.fp8_groups):
         module = [spec for spec in _matrices(model) if spec.name.split(".")[1] in names]

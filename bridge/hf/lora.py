@@ -38,7 +38,7 @@ _INNER_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 class LowRank(NamedTuple):
-    """A change of `scale * b @ a` to one matrix."""
+    """A change of `scale * b @ a` to one matrix, or to each matrix of a stack."""
 
     a: np.ndarray
     b: np.ndarray
@@ -46,7 +46,7 @@ class LowRank(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return len(self.b), self.a.shape[1]
+        return *self.b.shape[:-1], self.a.shape[-1]
 
     def product(self) -> np.ndarray:
         return np.asarray(self.scale * self.b @ self.a, np.float32)
@@ -185,6 +185,10 @@ def _module_changes(
             f"The adapter's config gives {module} the rank {rank}, but its matrices have {len(a) // count}."
         )
 
+    if model.experts and model.experts.clamped and count > 1:  # One tensor, as [experts, inputs, outputs].
+        by_expert_a = a.reshape(count, rank, -1).transpose(0, 2, 1)
+        by_expert_b = b.reshape(-1, rank, count).transpose(2, 1, 0)
+        return {tensor: LowRank(a=by_expert_b, b=by_expert_a, scale=scale)}
     shape = (len(b), a.shape[1]) if count == 1 else (count, len(b), a.shape[1])
     parts = parts_of({_name_in_base(tensor, model): shape}, base_config)
     # Training on text leaves a tower's B at zero, so such an adapter does not change the tower.

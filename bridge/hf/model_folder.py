@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bridge.errors import UserError
+from bridge.hf import mxfp4
 from bridge.hf.expert_layouts import TensorPart, parts_of
 from bridge.hf.fp8 import FP8, SCALES
 from bridge.hf.tensor_names import architecture_of
-from bridge.models.architecture import fp8_block, read_architecture
+from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
 from bridge.models.names import (
     EMBEDDING,
     HEAD,
@@ -71,6 +72,7 @@ class StoredTensor(NamedTuple):
     shape: Shape
     start: int  # The offset in the file, in bytes.
     source: str  # The name in the file. For an expert, this may be the name of the fused tensor that contains it.
+    packed: tuple["StoredTensor", "StoredTensor"] | None = None  # Its blocks and scales, if it is stored in MXFP4.
 
 
 def _read_header(file: Path) -> dict[str, StoredTensor]:
@@ -92,6 +94,16 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
     }
 
 
+def _with_mxfp4_joined(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Replace each pair of MXFP4 blocks and scales with the bfloat16 tensor that it stands for."""
+    joined = dict(tensors)
+    for name in mxfp4.packed_names(tensors):
+        blocks, scales = joined.pop(name + mxfp4.BLOCKS), joined.pop(name + mxfp4.SCALES)
+        shape = mxfp4.unpacked_shape(name, blocks.shape, scales.shape, (blocks.dtype, scales.dtype))
+        joined[name] = blocks._replace(dtype="BF16", shape=shape, source=name, packed=(blocks, scales))
+    return joined
+
+
 def _locate_part(whole: StoredTensor, part: TensorPart) -> StoredTensor:
     if part.expert is None or whole.dtype not in FLOAT_DTYPES:
         return whole
@@ -107,6 +119,9 @@ def stored_dtype(tensor: StoredTensor) -> np.dtype:
 
 def read_stored(tensor: StoredTensor, dtype: np.dtype, index: tuple[slice, ...] = ()) -> np.ndarray:
     """Read a tensor, or the slice `index` of it, into new memory."""
+    if tensor.packed:
+        read_blocks, read_scales = (partial(read_stored, part, stored_dtype(part)) for part in tensor.packed)
+        return mxfp4.unpack(read_blocks, read_scales, tensor.shape, index)
     # Each slice gets a new mapping, so that the mapped pages do not add up to the whole model. A whole tensor is read
     # without a mapping, because another program may truncate the file, which would cause a bus error.
     try:
@@ -194,7 +209,8 @@ class ModelFolder:
         files = _weight_files(self.path)
         if not (files or (self.path / INDEX).exists()):
             raise UserError(f"{self.path} has neither {SINGLE_FILE} nor {INDEX}. Tandem reads only safetensors.")
-        return {name: tensor for file in files for name, tensor in _read_header(self.path / file).items()}
+        tensors = {name: tensor for file in files for name, tensor in _read_header(self.path / file).items()}
+        return _with_mxfp4_joined(tensors) if is_mxfp4(self.config) else tensors
 
     @cached_property
     def stored(self) -> dict[str, StoredTensor]:

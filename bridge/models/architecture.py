@@ -166,6 +166,12 @@ def fp8_block(config: Config) -> tuple[int, int] | None:
     return None
 
 
+def is_mxfp4(config: Config) -> bool:
+    """Say whether the experts are stored in MXFP4, as gpt-oss's are on the hub."""
+    scheme = config.get("quantization_config")
+    return isinstance(scheme, dict) and scheme.get("quant_method") == "mxfp4"
+
+
 def _read_rope(config: Config, family: Family) -> Rope:
     rope = rope_parameters(config)
     may_be_partial = PARTIAL in family.rope or rope["rope_type"] == "proportional"
@@ -198,8 +204,9 @@ def _check_supported(config: Config, family: Family) -> None:
     for field, neutral in {**NEUTRAL_VALUES, **family.neutral}.items():
         if field not in family.any_value and config.get(field) not in (None, *neutral):
             raise unsupported(field, config[field])
-    if config.get("quantization_config") and not fp8_block(config):
-        raise unsupported("quantization_config", config["quantization_config"], "fp8 with a weight_block_size")
+    is_readable, readable = (is_mxfp4, "mxfp4") if family.mxfp4 else (fp8_block, "fp8 with a weight_block_size")
+    if config.get("quantization_config") and not is_readable(config):
+        raise unsupported("quantization_config", config["quantization_config"], readable)
     for layer_type in config.get("layer_types") or ():
         if layer_type not in family.layer_types:
             raise unsupported("layer_types", layer_type, ", ".join(family.layer_types))

@@ -119,7 +119,9 @@ def identify(name: str, model: ModelFolder, settings: ServeSettings) -> ModelIde
 async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: tuple[socket, str] | None) -> None:
     async with AsyncExitStack() as stack:
         given = ModelFolder(name)
-        model = stack.enter_context(prepared(given, settings.quantization))
+        # A trainer's versions are never in MXFP4, and only a GPU has kernels for it.
+        keeps_mxfp4 = not settings.weights and bool(visible_gpus())
+        model = stack.enter_context(prepared(given, settings.quantization, keeps_mxfp4))
         identity = identify(name, given, settings)
         log.info("Starting vLLM on %s.", model.path)
         began = time.monotonic()

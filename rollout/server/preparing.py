@@ -13,20 +13,23 @@ from bridge.hf.export import write_model
 from bridge.hf.fp8 import config_for, in_fp8
 from bridge.hf.model_folder import ModelFolder, read_companions
 from bridge.hf.tensor_names import name_in_memory
+from bridge.models.architecture import is_mxfp4
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def prepared(model: ModelFolder, quantization: str | None) -> Iterator[ModelFolder]:
+def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) -> Iterator[ModelFolder]:
     """Yield a folder that vLLM can start from: `model` itself, or a temporary copy.
 
     A copy is needed to quantize, and for a Mixtral saved by transformers 5, whose tensor names vLLM does not know.
+    Unless the server `keeps_mxfp4`, experts in MXFP4 are unpacked to bfloat16, as they are in the trainer.
     """
     stored = model.stored if experts_of(model.config) else {}
     sources = {name: tensor.source for name, tensor in stored.items() if ".experts." not in name}
     renamed = any(name != name_in_memory(source, model.config) for name, source in sources.items())
-    if not (quantization or renamed):
+    unpacks = bool(stored) and is_mxfp4(model.config) and not keeps_mxfp4
+    if not (quantization or renamed or unpacks):
         yield model
         return
     if quantization:

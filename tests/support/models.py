@@ -67,6 +67,11 @@ VARIANTS = {
     "qwen3.5-text": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
     "qwen3-next": ("qwen3_next", HYBRID_EXPERTS | {"mlp_only_layers": [0]}),
     "glm4": ("glm4", {"head_dim": 32, "pad_token_id": None, "intermediate_size": 128}),
+    "gpt-oss": (
+        "gpt_oss",
+        {"head_dim": 32, "sliding_window": 11, "num_local_experts": 8, "num_experts_per_tok": 3}
+        | {"rope_parameters": YARN | ORIGINAL | {"beta_fast": 8.0, "beta_slow": 1.0, "truncate": False}},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 8, "mlp_only_layers": [1], "intermediate_size": 128}),
     "glm4-moe": (
@@ -125,8 +130,10 @@ def random_model(variant, seed=0):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | fields)))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Norms of one and biases of zero would hide a mix-up.
+    for name, parameter in model.named_parameters():
+        if name.endswith("gate_up_proj_bias"):  # A few of gpt-oss's features then lie around the limits of its clamp.
+            parameter.data[:, :4] = torch.tensor([7, 7, -1, -7])
+        if parameter.ndim == 1 or name.endswith("_proj_bias"):  # Ones and zeros would hide a mix-up.
             parameter.data += 0.2 * torch.randn_like(parameter)
     if family == "gemma4_text":
         for layer in model.model.layers:

@@ -33,7 +33,9 @@ def as_in_transformers(params, folder):
     experts = {}
     for name, tensor in by_tensor(params, folder).items():
         block, is_expert, rest = name.replace("block_sparse_moe", "mlp").partition(".experts.")
-        if is_expert:
+        if is_expert and not rest[0].isdigit():  # gpt-oss's experts are stored fused.
+            renamed[name] = tensor
+        elif is_expert:
             projection = rest.split(".")[1]
             experts.setdefault(block, {}).setdefault(projection, []).append(tensor)
         elif not name.endswith(("e_score_correction_bias", "layer_scalar")):  # They are buffers.

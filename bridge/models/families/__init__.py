@@ -1,6 +1,6 @@
 """The table of supported families, by `model_type`. Each maker's module says how its configs become layer specs."""
 
-from bridge.models.families import deepseek, gemma, glm, llama, qwen
+from bridge.models.families import deepseek, gemma, glm, gpt_oss, llama, qwen
 
 FAMILIES = {
     **llama.FAMILIES,
@@ -8,4 +8,5 @@ FAMILIES = {
     **glm.FAMILIES,
     **deepseek.FAMILIES,
     **gemma.FAMILIES,
+    **gpt_oss.FAMILIES,
 }

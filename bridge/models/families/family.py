@@ -32,6 +32,8 @@ class Family(NamedTuple):
     """Fields that are refused unless they have one of these values, in addition to `NEUTRAL_VALUES`."""
     rope: Config = MappingProxyType({})
     """Defaults for `Rope`. A config may set `partial_rotary_factor` only if it has a default here."""
+    mxfp4: bool = False
+    """A quantized model has its experts in MXFP4, instead of its matrices in FP8."""
     layer_types: tuple[str, ...] = (FULL,)
     """The values that the config's `layer_types` may have."""
     model: Callable[[Config], Config] = lambda config: {}

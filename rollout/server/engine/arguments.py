@@ -12,7 +12,7 @@ from bridge.errors import UserError, suggestion
 from bridge.hf.expert_layouts import experts_of
 from bridge.hf.model_folder import CONFIG, ModelFolder, read_json
 from bridge.hf.tensor_names import has_tower
-from bridge.models.architecture import fp8_block
+from bridge.models.architecture import fp8_block, is_mxfp4
 from rollout.server.gpu.dtypes import check_gpu_dtype
 from rollout.server.gpu.limits import memory_limits
 from rollout.server.plugin import TRANSFER_BACKEND
@@ -68,7 +68,7 @@ def _defaults(config: dict[str, Any], settings: EngineSettings, on_cpu: bool) ->
         "disable_log_stats": True,
         "max_model_len": -1,  # The model's own context length, or as much of it as the cache holds.
     }
-    if has_experts:
+    if has_experts and not is_mxfp4(config):  # Some of vLLM's MXFP4 kernels cannot report the routing.
         arguments["enable_return_routed_experts"] = True
     if settings.max_lora_rank:
         arguments["enable_lora"] = True

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from bridge.errors import UserError
+from bridge.hf import mxfp4
 from bridge.hf.model_folder import ModelFolder
 from bridge.hf.tensor_names import architecture_of
 from rollout.server.gpu.dtypes import is_float32
@@ -70,6 +71,7 @@ def _tensor_bytes(model: ModelFolder, arguments: dict[str, Any]) -> dict[str, in
         ranks = arguments["tensor_parallel_size"]
         if ".experts." in name:  # vLLM spreads experts over the data-parallel ranks too.
             ranks *= arguments.get("data_parallel_size", 1)
-        value_bytes = 1 if model.stored[name].dtype == "F8_E4M3" else float_bytes
-        sizes[name] = math.prod(shape) * value_bytes // ranks
+        stored = model.stored[name]
+        value_bytes = 1 if stored.dtype == "F8_E4M3" else float_bytes
+        sizes[name] = int(math.prod(shape) * (mxfp4.BYTES_PER_VALUE if stored.packed else value_bytes)) // ranks
     return sizes

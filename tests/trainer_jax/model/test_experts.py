@@ -12,7 +12,7 @@ from bridge.convert.folders import convert
 from bridge.hf.fp8 import quantized_parameters
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
-from bridge.models.names import ROUTER, ROUTER_BIAS
+from bridge.models.names import ROUTER, ROUTER_BIAS, ROUTER_LOGIT_BIAS
 from bridge.transfer.manifest import content_digest
 from tests.support import models
 from tests.support.algorithm_formulas import assert_same, gradient_of, loss_of
@@ -20,6 +20,8 @@ from tests.support.gradients import policy_gradient
 from tests.support.published import own_weights
 from tests.support.tiers import repeat
 from tests.support.transformer import as_in_transformers
+from trainer_jax.engine.update_rules import Adam, Muon, update_rule
+from trainer_jax.settings import TrainerSettings
 
 MODEL, LAYERS, SPARSE, COUNT, PER_TOKEN = "qwen3-moe", 3, [0, 2], 8, 3
 
@@ -127,6 +129,40 @@ def test_a_step_reports_the_load_and_leaves_frozen_routers_alone(tiny, make_trai
     assert same == {ROUTER, ROUTER_BIAS}
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
     assert own_weights(trainer.policy, "bfloat16")[bias].tobytes() == models.weights_of(tiny(variant))[bias].tobytes()
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_gpt_oss_replays_routing_and_freezes_its_routers_bias_too(tiny, make_trainer, make_samples):
+    samples, model, forced = make_samples("gpt-oss"), models.reference(tiny("gpt-oss")), [6, 1, 4]
+    for sample in samples:
+        sample.rollout_routed_experts = np.tile(forced, (len(sample.tokens) - 1, 2, 1))
+
+    def force(router, inputs, outputs):
+        logits = outputs[0]
+        return logits, logits[:, forced].softmax(-1), torch.tensor(forced).expand(len(logits), -1)
+
+    for layer in model.model.layers:
+        layer.mlp.router.register_forward_hook(force)
+        layer.mlp.router.requires_grad_(False)
+    expected = gradient_of(loss_of(model, samples, "grpo"), model)
+    trainer = make_trainer("gpt-oss", freeze_router=True, tokens_per_microbatch=512)
+    gradient = policy_gradient(trainer, samples).gradient
+    ours = as_in_transformers(gradient, tiny("gpt-oss"))
+    assert_same({name: ours[name] for name in expected}, expected)
+    assert {name for name, values in gradient.items() if not np.any(values)} == {ROUTER, ROUTER_LOGIT_BIAS}
+
+
+def test_muon_and_weight_decay_take_the_experts_matrices_and_not_their_biases(tiny):
+    settings = TrainerSettings(optimizer="muon", weight_decay=0.1)
+    parameters = [each for each in ModelFolder(tiny("gpt-oss")).checked_parameters() if ".experts." in each.name]
+    rules = {each.name.removeprefix("layers.experts."): update_rule(settings, each) for each in parameters}
+    assert {name: (type(rule.method), rule.weight_decay) for name, rule in rules.items()} == {
+        "gate_up.weight": (Muon, 0.1),
+        "gate_up.bias": (Adam, 0),
+        "down.weight": (Muon, 0.1),
+        "down.bias": (Adam, 0),
+    }
 
 
 def test_the_trainer_publishes_the_fp8_that_the_converter_writes(tiny, make_trainer, tmp_path):
