@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -218,6 +219,16 @@ def episodes(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         key = position if sample.rollout_id is None else (sample.task_set, sample.group_index, sample.rollout_id)
         found.setdefault(key, []).append(sample)
     return iter(found.values())
+
+
+def by_data_source(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    """Group whole episodes by their task's `data_source` column, in the order of its names. Others are left out."""
+    sources: dict[str, list[Sample]] = defaultdict(list)
+    for siblings in episodes(samples):
+        names = (sample.metadata.get("data_source") for sample in siblings)
+        if found := [str(name) for name in names if isinstance(name, str | int) and name != ""]:
+            sources[found[0]] += siblings
+    return dict(sorted(sources.items()))
 
 
 def episode_reward(siblings: Sequence[Sample]) -> float:

@@ -11,10 +11,9 @@ from bridge.versions import Version
 from rollout.data.demonstrations import DemonstrationSet
 from rollout.data.sets import TaskMix
 from rollout.data.settings import EvalSet
-from rollout.sample import Sample
+from rollout.sample import Sample, by_data_source
 from rollout.scheduling.batch_sources import BatchSource, OnWait
 from rollout.scheduling.cursor import DataCursor
-from rollout.scheduling.held_out_scores import by_data_source
 from rollout.scheduling.prompt_queue import PromptQueueState
 from rollout.scheduling.scheduler import Batch, Position
 

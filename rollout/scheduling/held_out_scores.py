@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rollout.episodes.failures import count_failures, has_failed
-from rollout.sample import Sample, episode_rewards, episodes
+from rollout.sample import Sample, by_data_source, episode_rewards, episodes
 
 TaskRewards = list[list[float | None]]
 
@@ -31,16 +31,6 @@ def rewards_by_task(samples: Sequence[Sample]) -> TaskRewards:
         task = ("ungrouped", position) if group_index is None else group_index
         tasks[task].append(_episode_reward(siblings))
     return list(tasks.values())
-
-
-def by_data_source(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
-    """Group whole episodes by their task's `data_source` column, in the order of its names. Others are left out."""
-    sources: dict[str, list[Sample]] = defaultdict(list)
-    for siblings in episodes(samples):
-        names = (sample.metadata.get("data_source") for sample in siblings)
-        if found := [str(name) for name in names if isinstance(name, str | int) and name != ""]:
-            sources[found[0]] += siblings
-    return dict(sorted(sources.items()))
 
 
 def _missing_reward(tasks: TaskRewards) -> float:

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from rollout.sample import Sample, episode_rewards
-from rollout.scheduling.held_out_scores import by_data_source
+from rollout.sample import Sample, by_data_source, episode_rewards
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -13,7 +13,7 @@ from bridge.errors import UserError
 from tandem.cli import parse
 from tandem.commands import check
 from tests.support.local_runs import contents, train
-from tests.support.models import weights_of
+from tests.support.models import reference, weights_of
 
 CHATS = make_chats(12)
 HELD_OUT = make_chats(5, seed=1)
@@ -70,6 +70,25 @@ def test_a_sharded_run_has_the_masks_losses_and_weights_of_trl(project, tiny):
     assert steps[-1]["eval_loss"] == pytest.approx(theirs.evaluate(held_out)["eval_loss"], rel=1e-4)
     for name, weight in weights_of(project / "run" / "model").items():
         assert np.abs(weight - theirs.model.get_parameter(name).detach().numpy()).mean() < 1e-6
+
+
+@pytest.mark.slow
+def test_each_sources_loss_is_what_transformers_gives_for_its_rows(project, tiny):
+    import torch
+
+    rows = [chat | {"data_source": source} for chat, source in zip(CHATS, ["a", "b", "a", None], strict=False)]
+    (project / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train(project)
+    model = reference(tiny())
+    losses = {"a": [], "b": [], None: []}
+    for row, sample in zip(rows, lines(project / "run" / "rollouts" / "1.jsonl"), strict=True):
+        tokens = torch.tensor(sample["tokens"])
+        of_tokens = torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
+        is_trained = torch.tensor(sample["loss_mask"]) > 0
+        losses[row["data_source"]] += of_tokens[-sample["response_length"] :][is_trained].tolist()
+    step = lines(project / "run" / "metrics.jsonl")[1]
+    expected = {f"source/{source}/loss": np.mean(losses[source]) for source in "ab"}
+    assert {name: step[name] for name in step if name.startswith("source/")} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -136,6 +136,8 @@ def policy_terms(
         "sampler_kl": KL_ESTIMATORS["k3"](log_probs - sampler),
         "logprob_gap": jnp.abs(log_probs - sampler) * columns["sampled"],
     }
+    if settings.is_supervised:
+        terms["log_probs"] = log_probs
     if settings.kl_weight:
         terms["kl"] = kl
         if settings.kl_estimator != "k1":
@@ -175,7 +177,7 @@ def policy_loss(settings: Any, plugin: TokenLoss | None = None) -> Loss:
         partial(policy_terms, plugin or LOSSES[settings.loss], settings),
         batch_term=balance_term if settings.balance_weight else None,
         differentiates_entropy=bool(settings.entropy_weight or plugin),
-        returned_terms=("logprob_gap",),
+        returned_terms=("log_probs",) if settings.is_supervised else ("logprob_gap",),
     )
 
 

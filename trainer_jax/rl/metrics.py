@@ -1,12 +1,14 @@
 """Computes a step's training metrics. The sums are over all devices and hosts, so each token has the same weight."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from rollout.sample import Sample, by_data_source, episodes
 from trainer_jax.model.router import balance
 from trainer_jax.rl.advantages import Scored, group_rewards
 from trainer_jax.rl.step_items import StepItem, active
@@ -79,6 +81,18 @@ def supervised_metrics(
         "trained_tokens": _count_trained(items),
         "skipped": all(update["skipped"] for update in updates),
     }
+
+
+def source_losses(samples: Sequence[Sample], visits: Sequence[tuple[StepItem, np.ndarray]]) -> dict[str, float]:
+    """Return each data source's mean cross-entropy. `visits` has each item and its logprobs, once for each pass."""
+    sources_of_episode = [list(by_data_source(siblings)) for siblings in episodes(samples)]
+    totals: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    for item, log_probs in visits:
+        for source in sources_of_episode[item.episode]:
+            totals[source] -= float(log_probs[item.columns["mask"] > 0].sum())
+            counts[source] += item.trained
+    return {f"source/{source}/loss": totals[source] / counts[source] for source in sorted(totals)}
 
 
 def step_metrics(

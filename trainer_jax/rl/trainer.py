@@ -27,7 +27,7 @@ from trainer_jax.parallel import lockstep
 from trainer_jax.rl import losses, step_items
 from trainer_jax.rl.advantages import ADVANTAGES, Advantage, Scored
 from trainer_jax.rl.algorithms import AlgorithmSettings
-from trainer_jax.rl.metrics import UpdateSums, step_metrics, supervised_metrics
+from trainer_jax.rl.metrics import UpdateSums, source_losses, step_metrics, supervised_metrics
 from trainer_jax.rl.step_items import StepItem
 from trainer_jax.settings import LoraSettings, TrainerSettings
 
@@ -162,11 +162,14 @@ class Trainer:
         minibatches = step_items.minibatches(items, algorithm.minibatches) * algorithm.passes
         learning_rate = rate_share(settings, step, self._recipe.last_step) * settings.learning_rate
         updates = []
+        visits: list[tuple[StepItem, np.ndarray]] = []
         for minibatch in minibatches:
             result = self.add_policy_gradient(minibatch)
+            visits += zip(minibatch, result.by_token["log_probs"], strict=True)
             updates.append(_summary(result, self.policy.optim_step(learning_rate)))
         _warn_of_skipped(updates)
-        return supervised_metrics(items, minibatches, updates) | {"learning_rate": learning_rate}
+        metrics = supervised_metrics(items, minibatches, updates) | source_losses(samples, visits)
+        return metrics | {"learning_rate": learning_rate}
 
     def _rl_step(self, samples: Sequence[Sample], step: int) -> dict[str, Any]:
         algorithm, settings = self._algorithm, self._recipe.settings
