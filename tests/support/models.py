@@ -116,6 +116,7 @@ FAMILIES = [
     "gemma3",
     "gemma4",
     "gemma4-shared-kv",
+    "gpt-oss",
 ]
 # Its matrices are whole blocks of FP8, but for those of the dense layer's MLP.
 BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}
