@@ -67,6 +67,9 @@ class Args(RolloutSettings):
     insecure: bool = False
     """The setting `insecure`."""
 
+    model_has_tower: bool = False
+    """Whether the model has a vision or audio tower. Tandem gives it only text."""
+
     slime_settings: dict[str, Any] = Field(default_factory=dict)
     """The settings of other sections, by the names that slime has for them."""
 

@@ -19,6 +19,7 @@ from rollout.data.tasks import Task, in_normal_form
 from rollout.rewards.graders.labels import LabelCheck
 from rollout.rewards.scoring import check_reward
 from rollout.sample import Group, Sample
+from rollout.templating.media import refuse_media
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ class PromptSet(Generic[S]):
             _tokenizer_digest(args.tokenizer),
             args.tokenizer.chat_template,
             args.chat_template_kwargs,
+            args.model_has_tower,
             (self._as_chat, settings.system_prompt, self._max_tokens, args.max_total_tokens),
         ]
         grader_inputs = [
@@ -138,6 +140,7 @@ class PromptSet(Generic[S]):
         return TaskSet(self.settings, self._default_split, TaskCheck(measure, ["legacy", self._length_inputs]))
 
     def _without_tokens(self, task: Task) -> Sample:
+        refuse_media(task.prompt, task.metadata, task.origin, self._args.model_has_tower)
         settings = self.settings
         defaults = {name: getattr(settings, name) for name in ROW_DEFAULTS if not task.metadata.get(name)}
         return Sample(

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from bridge.hf.model_folder import ModelFolder
+from bridge.hf.tensor_names import has_tower
 from rollout.args import Args, connect_servers
 from rollout.data.prompts import load_tokenizer
 from rollout.data.settings import SetSettings
@@ -73,6 +74,7 @@ def make_args(config: RunConfig, model: CheckedModel) -> Args:
         chat_template_kwargs=config.model.chat_template_kwargs,
         gateway=config.gateway,
         insecure=config.insecure,
+        model_has_tower=has_tower(model.folder.config),
         slime_settings=slime_settings(config),
     )
 

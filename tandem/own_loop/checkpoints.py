@@ -19,8 +19,7 @@ from tandem.training.recipe import checkpoint_info
 
 def save_checkpoint(folder: Path, config: RunConfig, model: CheckedModel, step: int, state: Mapping[str, Any]) -> None:
     """Write an engine's `state` as a checkpoint, which appears only once it is complete."""
-    # A checkpoint of the whole model also gets the tensors that are not trained. An adapter's base has its own.
-    others = {} if model.adapter else untrained.as_trees(untrained.of_folder(model.folder))
+    others = untrained.as_trees(model.untrained)
     with atomic_folder(folder) as path:
         save(path, checkpoint_info(config, model, step), model.files, {**state, **others})
 

@@ -76,7 +76,9 @@ class Servers:
         self._groups = count()
         self._seeds = count()  # It restarts with each version, so that a resumed loop repeats an unbroken one.
         with ExitStack() as stack:
-            self._publisher = Publisher(config.weights, model.published_config, model.files, model.adapter)
+            self._publisher = Publisher(
+                config.weights, model.published_config, model.files, model.adapter, model.untrained
+            )
             stack.enter_context(closing(self._publisher))
             status = StatusService(self._progress, self._pool)
             services = {**self._publisher.as_services(several_hosts=False), **self._launcher.services(status)}

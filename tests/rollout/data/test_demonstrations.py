@@ -288,3 +288,13 @@ def test_rows_that_were_checked_as_whole_chats_are_checked_again_as_prompts_with
     chats = read(tokenizer, {"prompt": TWO_TURNS, "completion": "Say-three"}, label_key="")
     with pytest.raises(UserError, match="the row has a completion too"):
         DemonstrationSet("train", TrainingSet(path=chats.settings.path), Args(tokenizer=tokenizer), "train")
+
+
+def test_a_row_with_images_is_refused_if_the_model_could_see_them_or_the_prompt_points_to_them(read):
+    tokenizer = tokenizer_with("qwen2_5")
+    row = {"prompt": "Ask-one", "completion": "Say-one", "images": ["cat.png"]}
+    settings = read(tokenizer, row).settings
+    with pytest.raises(UserError, match="line 1: the column 'images' adds image input"):
+        DemonstrationSet("train", settings, Args(tokenizer=tokenizer, model_has_tower=True), "train")
+    with pytest.raises(UserError, match="line 1: the column 'images' adds image input"):
+        read(tokenizer, row | {"prompt": "<image> Ask-one"})
