@@ -146,7 +146,7 @@ def _open_questions(content: object, path: tuple[str, ...] = ()) -> list[str]:
 
 def read_mapping(path: Path) -> TensorMapping:
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8"))
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the mapping {path}: {error}") from None
     if questions := _open_questions(content):

@@ -81,7 +81,7 @@ def check_is_lora(name: str, config: Mapping[str, Any]) -> None:
     ranks = [config.get("r"), *patterns[0].values()]
     alphas = [config.get("lora_alpha"), *patterns[1].values()]
     has_ranks = all(isinstance(rank, int) and rank > 0 for rank in ranks)
-    if not (has_ranks and all(isinstance(alpha, int | float) and alpha > 0 for alpha in alphas)):
+    if not (has_ranks and all(isinstance(alpha, int | float) and 0 < alpha < math.inf for alpha in alphas)):
         raise UserError(f"The config of {name} must give a positive whole r and a positive lora_alpha.")
 
 

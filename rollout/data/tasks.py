@@ -190,7 +190,7 @@ def with_known_metadata(task: Task, columns: Columns) -> Task:
     metadata = dict(task.metadata)
     if (name := _other_spelling(metadata, "metadata")) and isinstance(nested := _structured(metadata[name]), dict):
         metadata = nested | metadata
-    for key in ("rm_type", "label_kind", "choices", "data_source"):
+    for key in ("rm_type", "label_kind", "choices", "data_source", "entry_point", "func_name"):
         if name := _other_spelling(metadata, key):
             metadata[key] = _structured(metadata[name])
     name = None if "tools" in metadata else _other_spelling(metadata, columns.tools)

@@ -15,6 +15,7 @@ import tomli_w
 
 from bridge.convert.folders import convert
 from bridge.convert.foreign import NeedsMapping
+from bridge.convert.mapping import read_mapping
 from bridge.errors import UserError
 from tandem import cli
 from tests.bridge.convert.flax_decoder import CONFIG, Style, random_decoder
@@ -243,3 +244,8 @@ def test_a_wrong_rule_is_refused_before_anything_is_written(saved, tmp_path, nam
 def test_a_file_that_is_no_mapping_is_refused(saved, tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         saved().convert(tmp_path, text)
+
+
+def test_a_mapping_may_start_with_a_byte_order_mark(tmp_path):
+    (tmp_path / "mapping.toml").write_text('rope = "pairs"\nnorm_scale = "w"\n[tensors]\n', encoding="utf-8-sig")
+    assert read_mapping(tmp_path / "mapping.toml").rope == "pairs"

@@ -81,6 +81,7 @@ def test_other_kinds_that_peft_writes_are_refused_by_name(tiny, tmp_path):
     ("fields", "message"),
     [
         ({"r": 8}, "the rank 8, but its matrices have 4"),
+        ({"lora_alpha": float("inf")}, "a positive lora_alpha"),
         ({"lora_alpha": None}, "a positive lora_alpha"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),
         ({"task_type": "SEQ_CLS"}, "for the task SEQ_CLS"),

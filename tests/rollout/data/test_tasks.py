@@ -314,3 +314,8 @@ def test_a_linked_folder_is_read_once_and_a_broken_link_is_an_error(tmp_path):
     (folder / "c.jsonl").symlink_to(tmp_path / "gone")
     with pytest.raises(UserError, match=r"c\.jsonl"):
         read(folder)
+
+
+def test_the_column_that_names_a_tested_function_may_have_capitals(tmp_path):
+    [row] = read(write(tmp_path / "a.csv", "Prompt,Label,Entry_Point\na,b,add\n"))
+    assert row["entry_point"] == "add"

@@ -97,9 +97,9 @@ def _cases(inputs: list[Any], outputs: list[Any]) -> list[Case]:
 
 
 def _function_name(name: Any, key: str) -> str:
-    if not (isinstance(name, str) and name.isidentifier()):
+    if not (isinstance(name, str) and name.strip().isidentifier()):
         raise ValueError(f"{key} must be the name of a function, not {name!r:.100}.")
-    return name
+    return name.strip()
 
 
 def _calls(name: Any, inputs: list[Any], outputs: list[Any]) -> Script:

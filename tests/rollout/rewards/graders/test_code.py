@@ -97,7 +97,7 @@ def test_each_form_of_tests_passes_a_right_program_and_fails_a_wrong_one(program
 @sandboxed
 def test_livecodebenchs_functional_tests_call_the_function_that_the_task_names():
     with_names = [case | {"metadata": {"func_name": "add"}} for case in FUNCTIONAL]
-    assert reward(ADD, with_names) == reward(ADD, json.dumps(FUNCTIONAL), {"func_name": "add"}) == 1
+    assert reward(ADD, with_names) == reward(ADD, json.dumps(FUNCTIONAL), {"func_name": " add "}) == 1
     assert reward("print(int(input()) + int(input()))", with_names) == 0
 
 
