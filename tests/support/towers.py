@@ -41,6 +41,7 @@ def with_tower(text_folder, folder, **saving):
         text["rope_parameters"] |= {"mrope_section": [rest, third, third], "mrope_interleaved": True}
         text["mtp_num_hidden_layers"] = 1
     outer = json.loads(json.dumps(OUTER[text["model_type"]])) | {"tie_word_embeddings": text["tie_word_embeddings"]}
+    text["pad_token_id"] = 1
     del text["architectures"]
     config = transformers.AutoConfig.for_model(text["model_type"].removesuffix("_text"), text_config=text, **outer)
     torch.manual_seed(0)

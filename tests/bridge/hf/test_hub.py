@@ -58,3 +58,10 @@ def test_a_proxy_that_is_down_is_named_unless_the_hub_bypasses_it(fetch):
         fetch(endpoint, https_proxy=f"http://{proxy}")
     with pytest.raises(UserError, match=r"fetched from the hub: .*refused"):
         fetch(endpoint, https_proxy=f"http://{proxy}", no_proxy="127.0.0.1")
+
+
+def test_shards_of_any_name_and_the_processors_files_are_downloaded(fetch):
+    index = b'{"weight_map": {"a": "layers-0.safetensors"}}'
+    wanted = {"model.safetensors.index.json": index, "layers-0.safetensors": b"0", "preprocessor_config.json": b"{}"}
+    with hub("some/set", {}, {"some/model": wanted | {"consolidated.safetensors": b"1"}}) as endpoint:
+        assert {file.name for file in fetch(endpoint).iterdir()} == wanted.keys()
