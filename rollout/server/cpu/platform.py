@@ -9,7 +9,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from bridge.process_memory import keep_freed_memory
-from rollout.server.cpu import attention, batch, experts, gated_delta, sampling
+from rollout.server.cpu import attention, batch, experts, sampling
 from rollout.server.cpu.linear import linear
 
 if TYPE_CHECKING:
@@ -85,6 +85,9 @@ class TorchCpuPlatform(CpuPlatform):
         from vllm.model_executor.layers import utils
         from vllm.v1.attention.backend import MultipleOf
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+        # vLLM loads this platform while it imports its own config, which this module needs.
+        from rollout.server.cpu import gated_delta
 
         keep_freed_memory()
         _enable_features()
