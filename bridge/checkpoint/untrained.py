@@ -4,7 +4,6 @@ from typing import Any
 
 from bridge.checkpoint.lazy_arrays import LazyArray
 from bridge.hf.tensors import LazyTensors
-from bridge.hf.untrained import of_folder as of_folder
 
 TREE = "untrained"
 
