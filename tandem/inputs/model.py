@@ -59,7 +59,9 @@ class CheckedModel:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """Digests of the tokenizer and of the first rows of every tensor, which identify the model wherever it is."""
-        first_rows = (self.folder.read(name, (slice(0, 2),)).tobytes() for name in sorted(self.folder.shapes))
+        # A tensor that stacks experts is cut along two axes, since two whole experts of each layer are gigabytes.
+        starts = {name: (slice(0, 2),) * max(1, len(shape) - 1) for name, shape in self.folder.shapes.items()}
+        first_rows = (self.folder.read(name, starts[name]).tobytes() for name in sorted(starts))
         tokenizer = self.files.get("tokenizer.json", b"")
         parts = {"weights": xxh3_64_hexdigest(b"".join(first_rows)), "tokenizer files": xxh3_64_hexdigest(tokenizer)}
         # A is left out, because the rows that fill it up to the run's rank depend on the seed.

@@ -179,7 +179,7 @@ def test_a_draft_leaves_open_which_of_two_equal_axes_stacks_the_layers(saved, tm
 
 
 @pytest.mark.parametrize(
-    "variant", ["qwen3-moe", "glm4", repeat("llama-biased"), repeat("glm4-moe"), repeat("mixtral")]
+    "variant", ["qwen3-moe", "glm4", repeat("llama-biased"), repeat("glm4-moe"), repeat("mixtral"), repeat("gpt-oss")]
 )
 def test_whatever_a_draft_fills_in_for_transposed_huggingface_tensors_is_right(tmp_path, variant):
     weights = models.weights_of(models.write_model(tmp_path / "base", variant))
