@@ -40,19 +40,21 @@ rounded.defjvp(lambda dtype, weights, tangents: (rounded(weights[0], dtype), tan
 
 def project(x: Array, weight: Array) -> Array:
     """Compute `x @ weight.T` in the dtype of `x`. The weight's gradient has the weight's dtype."""
-    return jnp.einsum("...i,oi->...o", x, weight) if x.dtype == weight.dtype else _project_mixed(x, weight)
+    return _project_float32(x, weight) if weight.dtype == jnp.float32 else jnp.einsum("...i,oi->...o", x, weight)
 
 
 def _project_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
     cast_weight = weight.astype(x.dtype)
-    return project(x, cast_weight), (x, cast_weight)
+    return jnp.einsum("...i,oi->...o", x, cast_weight), (x, cast_weight)
 
 
 def _project_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
     x, cast_weight = saved
-    d_weight = jnp.einsum("...o,...i->oi", d_y, x, preferred_element_type=jnp.float32)
+    # To sum over two axes, even if one has length 1, XLA on a CPU first makes a slow transposed copy of `d_y`.
+    factors = (d_y[0], x[0]) if len(x) == 1 else (d_y, x)
+    d_weight = jnp.einsum("...o,...i->oi", *factors, preferred_element_type=jnp.float32)
     return jnp.einsum("...o,oi->...i", d_y, cast_weight), d_weight
 
 
-_project_mixed = jax.custom_vjp(lambda x, weight: _project_forward(x, weight)[0])
-_project_mixed.defvjp(_project_forward, _project_backward)
+_project_float32 = jax.custom_vjp(lambda x, weight: _project_forward(x, weight)[0])
+_project_float32.defvjp(_project_forward, _project_backward)
