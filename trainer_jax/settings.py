@@ -165,7 +165,8 @@ class TrainerSettings(Section):
     ("matmuls"), or nothing ("none"). "auto" takes "matmuls" if that fits, and else "full"."""
 
     fused_attention: bool = True
-    """Use a fused attention kernel on GPUs and TPUs. It is first checked against the plain formula on that device."""
+    """Use an attention kernel that skips masked blocks. On GPUs and TPUs it is first checked against the plain
+    formula."""
 
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""

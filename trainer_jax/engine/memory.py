@@ -156,8 +156,8 @@ class Budget(NamedTuple):
     def _mask_bytes(self, width: int, work: Workload) -> int:
         if not self.fused:
             return work.scores_per_head
-        # Flash attention stores no mask. Splash attention reads its mask as 32-bit numbers, in three orders.
-        return 0 if self.platform == "gpu" else work.tokens * width * 4 * 3
+        # Only splash attention stores its mask, as 32-bit numbers, in three orders.
+        return work.tokens * width * 4 * 3 if self.platform == "tpu" else 0
 
     def _fits(self, width: int, remat: str) -> bool:
         return sum(self.activations(width, remat).values()) * MARGIN <= self.room
@@ -175,7 +175,8 @@ class Budget(NamedTuple):
         """Choose the usual width of a row, in tokens."""
         if self.settings.tokens_per_microbatch:
             return self.settings.tokens_per_microbatch
-        if not self.fused:  # Plain attention's work grows with the square of the width.
+        # Plain attention's work grows with the square of the width, and on a CPU a wider row mostly adds padding.
+        if not self.fused or self.platform == "cpu":
             return LEAST_WIDTH
         # Keeping the products saves more time than widening the rows, so that is decided first, at a modest width.
         remat = self.remat(4 * LEAST_WIDTH)

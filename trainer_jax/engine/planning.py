@@ -14,6 +14,7 @@ from trainer_jax.engine.compiling import share_cache
 from trainer_jax.engine.memory import ADVICE, Budget, ExtraState, state_memory
 from trainer_jax.kernels.attention import Kernel
 from trainer_jax.kernels.selection import choose, kernels_for
+from trainer_jax.kernels.tiled import TILED
 from trainer_jax.model.precision import Precision
 from trainer_jax.model.weights import Runtime
 from trainer_jax.packing import row_width
@@ -64,6 +65,8 @@ def plan_devices(
 
     candidates = (options.kernels or kernels_for(platform, precision.compute)) if settings.fused_attention else []
     kernel, problems = choose(candidates, mesh, model, precision.compute)
+    if platform == "cpu" and settings.fused_attention and not candidates:
+        kernel = TILED  # It is ordinary JAX, so it needs no trial.
     chosen = set(hosts.gather(kernel.name if kernel else "plain attention"))
     if len(chosen) > 1:  # The hosts would run different programs, and wait for each other for ever.
         raise UserError(

@@ -44,16 +44,20 @@ class Kernel(NamedTuple):
     """Works out which blocks to visit. It raises `NotImplementedError` for a spec that the kernel cannot compute."""
     attend: Callable[..., Array]
     """Takes the spec, the plan, and the arguments of `Attend` without their axis of rows."""
+    least_width: int = 0
+    """Narrower rows take the plain formula."""
 
 
-def visible(row: Row, window: int | None) -> Bool[Array, "queries keys"]:
-    """Say which keys each query sees: key `k` is seen from column `k` up to `ends[k]`, exclusive."""
+def visible(row: Row, window: int | None, keys: Int[Array, "keys"] | None = None) -> Bool[Array, "queries keys"]:
+    """Say which `keys`, by default of all, each query sees. Key `k` is seen from column `k` to `ends[k] - 1`."""
+    ends, positions = (row.ends, row.positions) if keys is None else (row.ends[keys], row.positions[keys])
+    keys = jnp.arange(len(ends)) if keys is None else keys
     columns = row.columns[:, None]
-    seen = (jnp.arange(len(row.ends)) <= columns) & (columns < row.ends)
+    seen = (keys <= columns) & (columns < ends)
     if window is None:
         return seen
     # Responses to a shared prompt lie end to end, so the distance in columns can exceed that in the sequence.
-    return seen & (row.positions.at[columns].get(mode="clip") - row.positions < window)
+    return seen & (row.positions.at[columns].get(mode="clip") - positions < window)
 
 
 def pad_axis(x: Array, axis: int, size: int) -> Array:
@@ -156,6 +160,8 @@ def attention_for(
     """
     queries_per_device = ends.shape[1] // mesh.shape["context"]
     block = query_block(queries_per_device, ends.shape[1])
+    if kernel and ends.shape[1] < kernel.least_width:
+        kernel = None
     if kernel is None and block == queries_per_device:
         attend = _plain_attention(spec, ends, positions, mesh)
     else:

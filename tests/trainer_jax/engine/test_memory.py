@@ -9,6 +9,7 @@ from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
 from bridge.models.names import model_parameters
+from tests.support.tiers import repeat
 from trainer_jax.engine.memory import GIB, Budget, state_memory
 from trainer_jax.packing import pack
 from trainer_jax.parallel.mesh import MeshShape
@@ -71,31 +72,33 @@ def test_while_moved_to_the_host_the_trainer_holds_nothing_on_its_devices_and_ch
         assert colocated.step(samples) == line
 
 
-def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compilers(make_trainer, make_samples, model):
+@pytest.mark.parametrize("fused", [True, repeat(False)])
+def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compilers(make_trainer, make_samples, fused):
     compiled = []
     for remat in ("full", "matmuls", "none"):
-        trainer = make_trainer(remat=remat, tokens_per_microbatch=1024)
+        trainer = make_trainer(remat=remat, tokens_per_microbatch=1024, fused_attention=fused)
         items = trainer.prepare(scored_samples(make_samples()))
         assign_weights(items, "tokens")
         batch, _ = next(pack(items * 9, 1, 1024, items[0].columns))
         assert batch.tokens.shape == (1, 1024)
         program = trainer.policy.trace_gradient(trainer.policy_loss, batch).lower().compile()
         compiled.append(program.memory_analysis().temp_size_in_bytes)
-        needs = Budget(model, MeshShape(1, 1, 1, 1), TrainerSettings(), 0, "cpu", False).activations(1024, remat)
+        needs = trainer.plan.budget.activations(1024, remat)
         assert 0.7 < (sum(needs.values()) + bytes_on_first_device(dict(trainer.policy.params))) / compiled[-1] < 1.5
     assert compiled[0] < compiled[1] < compiled[2]
 
 
 def test_with_less_memory_rows_narrow_and_then_layers_are_computed_again():
-    def chosen(room, fused=True, **settings):
+    def chosen(room, fused=True, platform="gpu", **settings):
         model, mesh = read_architecture(PUBLISHED["Qwen3-1.7B"]), MeshShape(1, 1, 1, 1)
-        budget = Budget(model, mesh, TrainerSettings(**settings), room * GIB, "gpu", fused)
+        budget = Budget(model, mesh, TrainerSettings(**settings), room * GIB, platform, fused)
         return budget.width(), budget.remat(budget.width()), budget.remat(2**17)
 
     assert chosen(60) == (16384, "matmuls", "full")
     assert chosen(20) == (8192, "matmuls", "full")
     assert chosen(8)[1:] == ("full", "full")
     assert chosen(60, fused=False)[:2] == (1024, "matmuls")
+    assert chosen(60, platform="cpu")[:2] == (1024, "matmuls")
     assert chosen(1, tokens_per_microbatch=3000, remat="none") == (3000, "none", "none")
 
 

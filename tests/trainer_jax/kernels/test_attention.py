@@ -25,12 +25,14 @@ from trainer_jax.kernels.attention import Row, attention_for, blockwise
 from trainer_jax.kernels.flash import Tiling, flash, visits
 from trainer_jax.kernels.selection import TOLERANCE, choose, deviation, first_correct, kernels_for
 from trainer_jax.kernels.splash import splash
+from trainer_jax.kernels.tiled import BLOCK, TILED
 from trainer_jax.packing import Item, pack
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
 
 KERNELS = {"flash": flash(Tiling(32, 16, interpret=True)), "splash": splash(128, interpret=True), "plain": None}
 KERNELS["plain in blocks"] = blockwise(100)
+KERNELS["tiled"] = TILED._replace(least_width=0)
 SMALL = read_architecture(PUBLISHED["Qwen3-0.6B"] | {"num_attention_heads": 2, "num_key_value_heads": 1})
 LARGE = AttentionSpec(query_heads=16, key_heads=8, key_width=128, value_width=128, scale=128**-0.5)
 
@@ -98,6 +100,7 @@ FULL_SPEC = AttentionSpec(query_heads=4, key_heads=2, key_width=24, value_width=
     [
         ("plain", FULL_SPEC),
         ("plain in blocks", FULL_SPEC._replace(value_width=40)),
+        ("tiled", FULL_SPEC),
         pytest.param("splash", FULL_SPEC, marks=pytest.mark.slow),
         ("flash", FULL_SPEC._replace(value_width=40)),
         repeat("flash", FULL_SPEC._replace(value_width=160, window=70, sinks=False)),
@@ -192,6 +195,31 @@ def test_the_trainers_gradient_is_the_same_with_a_kernel(make_trainer, make_samp
     plain = make_trainer("qwen3", fused_attention=False, options={"kernels": [KERNELS[name]]})
     assert (fused.plan.runtime.kernel, plain.plan.runtime.kernel) == (KERNELS[name], None)
     assert_same(*(policy_gradient(each, make_samples("qwen3")).gradient for each in (fused, plain)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mesh", "remat"),
+    [({"fsdp": 1}, "matmuls"), repeat({"fsdp": 1}, "none"), repeat({"fsdp": 1, "context": 2}, "full")],
+)
+def test_a_cpu_uses_tiled_attention_by_default_and_has_the_same_gradient(make_trainer, make_samples, mesh, remat):
+    tiled = make_trainer("qwen3", mesh=mesh, remat=remat, tokens_per_microbatch=TILED.least_width)
+    plain = make_trainer("qwen3", fused_attention=False)
+    assert (tiled.plan.runtime.kernel, plain.plan.runtime.kernel) == (TILED, None)
+    samples = make_samples("qwen3") + make_samples("qwen3", seed=1)
+    assert sum(sample.response_length for sample in samples) > 256  # Otherwise the row would be narrowed.
+    assert_same(*(policy_gradient(each, samples).gradient for each in (tiled, plain)))
+
+
+def test_tiled_attention_visits_only_the_tiles_in_which_a_key_is_seen():
+    batch, sequences = packed([(150, [130, 1, 40]), (1, [70]), (9, [20, 20])], 1, 512)
+    seen = np.eye(512, dtype=bool)
+    for _, own in sequences:
+        seen[np.ix_(own, own)] |= np.tri(len(own), dtype=bool)
+    plan = jax.jit(TILED.plan, static_argnums=0)(LARGE, Row(batch.ends[0], batch.positions[0], np.arange(512)))
+    has_any = seen.reshape(-1, BLOCK, 512 // BLOCK, BLOCK).any((1, 3))
+    for wanted, order, count in zip(has_any, np.asarray(plan.order), plan.visits.tolist(), strict=True):
+        assert order[:count].tolist() == np.flatnonzero(wanted).tolist()
 
 
 @pytest.mark.parametrize("name", ["flash", "splash"])
