@@ -13,11 +13,11 @@ from bridge.convert.placement import STACKS, Axes, Placement, Slice, Target, axe
 from bridge.errors import UserError, some_of, suggestion
 from bridge.hf.tensors import LazyTensors
 from bridge.models.architecture import Architecture
-from bridge.models.names import HEAD, Index, published_dtype
+from bridge.models.attention import GroupedQueryAttention
+from bridge.models.names import HEAD, Index, model_parameters, published_dtype
 
 OPEN = "?"  # What a draft has in place of a value that names and shapes do not settle.
 _AXIS = r"\(\s*\w+(?:\s+\w+)*\s*\)|\w+"
-_ROTATED = re.compile(r"\.self_attn\.[qk]_(proj|norm)\.")
 
 
 def parse_axes(text: str) -> Axes:
@@ -87,39 +87,54 @@ class TensorMapping(BaseModel, extra="forbid"):
                 raise UserError(f'The mapping has a rule for "{key}", but the model has no such tensor.{hint}')
 
     def in_huggingface_conventions(self, tensors: LazyTensors, model: Architecture, dtype: str | None) -> LazyTensors:
-        """Reorder the features that RoPE rotates, and add one to the norms, where the mapping asks for it.
+        """Reorder the features that RoPE rotates, and shift the norms by one, where the mapping and the model differ.
 
         `tensors` has the stored dtypes, and the result has `dtype` if that is given.
         """
         stored, read_stored = tensors
-        offset_norms = {name for name in stored if self.norm_scale == "1 + w" and name.endswith("norm.weight")}
+        offset = (self.norm_scale == "1 + w") - model.zero_centered_norms
+        # A recurrent layer's own norm multiplies by its weight, whatever the model's other norms do.
+        norms = {name for name in stored if name.endswith("norm.weight") and ".linear_attn." not in name}
+        offset_norms = norms if offset else set()
         layout = dict(stored)
         for name, (_, shape) in stored.items():
             if dtype:
                 layout[name] = np.dtype(published_dtype(name, dtype)), shape
             elif name in offset_norms:  # Adding one in 16 bits would round away most of what a norm has learnt.
                 layout[name] = np.dtype("float32"), shape
-        order = _feature_order(model, interleaved=self.rope == "pairs")
+        orders = _feature_orders(model, interleaved=self.rope == "pairs")
 
         def read(name: str) -> np.ndarray:
             values = read_stored(name)
-            if order is not None and _ROTATED.search(name):
-                by_head = values.reshape(-1, model.head_dim, *values.shape[1:])
-                values = by_head[:, order].reshape(values.shape)
+            if name in orders:
+                by_head = values.reshape(-1, len(orders[name]), *values.shape[1:])
+                values = by_head[:, orders[name]].reshape(values.shape)
             if name in offset_norms:
-                values = values.astype(np.float32) + 1
+                values = values.astype(np.float32) + offset
             return np.asarray(values, layout[name][0], order="C")
 
         return layout, read
 
 
-def _feature_order(model: Architecture, interleaved: bool) -> np.ndarray | None:
-    """Return the stored position of each feature of a head, or None if the model's RoPE pairs them as stored."""
-    if interleaved == model.rope.interleaved:
-        return None
-    rotated = int(model.head_dim * model.rope.partial_rotary_factor)
-    pairs_to_halves = np.r_[0:rotated:2, 1:rotated:2, rotated : model.head_dim]
-    return pairs_to_halves if interleaved else np.argsort(pairs_to_halves)
+def _feature_orders(model: Architecture, interleaved: bool) -> dict[str, np.ndarray]:
+    """Return the stored position of each feature of a head, for the tensors that RoPE does not pair as stored."""
+    orders = {}
+    for parameter in model_parameters(model):
+        for place, number in enumerate(parameter.layers):
+            layer = model.layers[number]
+            features = layer.mixer.rotary_features().get(parameter.name.split(".")[1])
+            if not (features and layer.rope and layer.rope.interleaved != interleaved):
+                continue
+            if isinstance(layer.mixer, GroupedQueryAttention) and layer.mixer.key_as_value:
+                raise UserError(
+                    'The model takes its values from its keys, which cannot be reordered for rope = "pairs".'
+                )
+            paired_share = 1 if layer.rope.rope_type == "proportional" else layer.rope.partial_rotary_factor
+            start = features.start
+            stop = start + int(features.width * paired_share)
+            pairs_to_halves = np.r_[:start, start:stop:2, start + 1 : stop : 2, stop : features.period]
+            orders[parameter.tensor((place,))] = pairs_to_halves if interleaved else np.argsort(pairs_to_halves)
+    return orders
 
 
 def _check_distinct(placements: dict[str, Placement]) -> None:

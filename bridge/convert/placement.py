@@ -21,10 +21,8 @@ Axes = tuple[tuple[str, ...], ...]
 
 # The axes along which tensors may be stacked, each with what stands for its number in an array's name.
 STACKS = {"layers": "{layer}", "experts": "{expert}"}
-# The trainer's axes that a mapping calls by another name, or sees as two.
+# The trainer's axes that a mapping calls by another name, or sees as two. It also sees an axis of heads as two.
 _AXIS_NAMES = {
-    "heads": ("heads", "head_dim"),
-    "kv_heads": ("kv_heads", "head_dim"),
     "fused_mlp": ("gate_up", "mlp"),
     "routes": ("experts",),
     "expert_embed": ("embed",),
@@ -73,13 +71,21 @@ class Target(NamedTuple):
         return Placement(self.array_name(pattern, index), axes, self.axes, self.sizes, picks)
 
 
+def _head_counts(model: Architecture, parameter: Parameter) -> dict[str, int]:
+    """Return the number of heads along each axis of heads, if the parameter is in a layer of attention."""
+    spec = model.layers[parameter.layers[0]].mixer.kernel_spec(None) if parameter.layers else None
+    return {"heads": spec.query_heads, "kv_heads": spec.key_heads} if spec else {}
+
+
 def targets_of(model: Architecture) -> list[Target]:
-    fixed_sizes = {"head_dim": model.head_dim, "gate_up": 2}
     targets = []
     for parameter in model_parameters(model):
+        heads = _head_counts(model, parameter)
+        axis_names = _AXIS_NAMES | {name: (name, "head_dim") for name in heads}
+        fixed_sizes = heads | {"gate_up": 2}
         stacks = tuple(STACKS)[: parameter.stacks]
         sizes = dict(zip(stacks, parameter.shape, strict=False))
-        axes = tuple(_AXIS_NAMES.get(name, (name,)) for name in parameter.axes[parameter.stacks :])
+        axes = tuple(axis_names.get(name, (name,)) for name in parameter.axes[parameter.stacks :])
         for axis, size in zip(axes, parameter.shape[parameter.stacks :], strict=True):
             fixed = math.prod(fixed_sizes.get(name, 1) for name in axis)
             sizes |= {name: fixed_sizes.get(name, size // fixed) for name in axis}

@@ -69,7 +69,7 @@ def warn_of_ignored_config(model_type: str, model: Architecture) -> None:
             "Tunix 0.1.7 always normalises the gates of the experts, but this model's config has norm_topk_prob false. "
             "The export keeps the config's, so its logits will differ from that Tunix's. To match them, set it to true."
         )
-    rope = model.rope
+    rope = next(layer.rope for layer in model.layers if layer.rope)
     theta = FIXED_ROPE_THETA.get(model_type, rope.rope_theta)
     if (rope.rope_type, rope.rope_theta) != ("default", theta):
         log.warning(
