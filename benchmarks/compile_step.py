@@ -35,6 +35,8 @@ CASES = {
     "8b-h100-8": ("Qwen3-8B", "h100", "1x1x8", (1, 8, 1, 1), 16384),
     "8b-h100-8-split": ("Qwen3-8B", "h100", "1x1x8", (1, 2, 2, 2), 32768),
     "70b-h100-64": ("Llama-3-70B", "h100", "1x8x8", (1, 64, 1, 1), 8192),
+    "moonlight-h100-8": ("Moonlight-16B-A3B", "h100", "1x1x8", (1, 1, 1, 1, 8), 8192),
+    "glm-flash-h100-16": ("GLM-4.7-Flash", "h100", "1x2x8", (1, 2, 1, 1, 8), 8192),
     "30b-a3b-h100-16": ("Qwen3-30B-A3B", "h100", "1x2x8", (1, 2, 1, 1, 8), 8192),
 }
 # The description of the device, which XLA would otherwise get from the driver.

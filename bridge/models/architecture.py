@@ -96,21 +96,6 @@ class Architecture(_SharedFields, frozen=True):
         specs = (layer.mixer.kernel_spec(layer.window) for layer in self.layers)
         return list(dict.fromkeys(spec for spec in specs if spec))
 
-    @property
-    def num_key_value_heads(self) -> int:
-        """The first attention layer's number of key and value heads."""
-        return self.attention_specs[0].key_heads
-
-    @property
-    def head_dim(self) -> int:
-        """The width of the first attention layer's heads."""
-        return self.attention_specs[0].key_width
-
-    @property
-    def rope(self) -> Rope:
-        """The RoPE of the first layer that has one."""
-        return next(layer.rope for layer in self.layers if layer.rope)
-
     def summary(self) -> dict[str, Any]:
         """Flatten the architecture into named fields, for saying how two models differ.
 

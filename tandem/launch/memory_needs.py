@@ -5,9 +5,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from bridge.errors import UserError
+from bridge.hf import mxfp4
 from bridge.hf.fp8 import quantized_parameters
 from bridge.hf.model_folder import ModelFolder
-from bridge.models.architecture import Architecture, fp8_block, read_architecture
+from bridge.models.architecture import Architecture, fp8_block, is_mxfp4, read_architecture
+from bridge.models.latent_attention import LatentAttention
+from bridge.models.layers import LayerSpec
 from bridge.models.names import Parameter, adapter_parameters, model_parameters, tensor_shapes
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.memory import MIN_SEQUENCES, TOKENS_PER_SEQUENCE, sampling_bytes, update_bytes
@@ -23,6 +26,8 @@ from trainer_jax.parallel.mesh import LEAST_WIDTH, choose_mesh
 PROMPT_TOKENS = 1024
 # For vLLM's CUDA graphs and the workspaces of its kernels.
 WORKSPACE = GIB
+# The limit on a batch's tokens, in a server that is short of memory.
+BATCH_TOKENS = MIN_SEQUENCES * TOKENS_PER_SEQUENCE
 
 
 class ServerNeeds(NamedTuple):
@@ -86,6 +91,9 @@ def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> Server
         parameter: _values_per_gpu(parameter, model, group) * (1 if parameter in fp8_parameters else itemsize)
         for parameter in model_parameters(model)
     }
+    if is_mxfp4(folder.config) and (frozen or not updates):  # A server that is sent weights unpacks the experts.
+        packed = [parameter for parameter in sizes if {"expert_embed", "expert_mlp"} <= set(parameter.axes)]
+        sizes |= {each: int(_values_per_gpu(each, model, group) * mxfp4.BYTES_PER_VALUE) for each in packed}
     adapter = adapter_parameters(model, group.max_lora_rank) if group.max_lora_rank else []
 
     # The first and the last stage of a pipeline have one matrix of the vocabulary's size each.
@@ -98,22 +106,42 @@ def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> Server
     weights = max(weights - int(arguments.get("cpu_offload_gb", 0) * GIB), 0)
 
     tokens = group.max_model_len or _assumed_length(config, model)
-    heads = math.ceil(model.num_key_value_heads / group.tensor_parallel_size)
     cache_itemsize = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else itemsize
-    cache = arguments.get("kv_cache_memory_bytes") or tokens * layers * 2 * heads * model.head_dim * cache_itemsize
+    caches = sum(_cache_bytes(layer, tokens, group, cache_itemsize) for layer in model.layers)
+    cache = arguments.get("kv_cache_memory_bytes") or caches * layers // model.num_hidden_layers
 
     per_token = 4 * model.hidden_size + 3 * (model.intermediate_size or 0) // group.tensor_parallel_size
-    activations = MIN_SEQUENCES * TOKENS_PER_SEQUENCE * per_token * itemsize
+    activations = (BATCH_TOKENS * per_token + _expanded_latents(model, tokens, group)) * itemsize
     work = WORKSPACE + activations + sampling_bytes(MIN_SEQUENCES, model.vocab_size)
     reloads = updates and not frozen and not adapter
     return ServerNeeds(weights, cache, work, update_bytes(_bytes_by_tensor(sizes)) if reloads else 0)
+
+
+def _cache_bytes(layer: LayerSpec, tokens: int, group: ServerGroup, itemsize: int) -> int:
+    """Return what each GPU caches in one layer for a sequence of `tokens`."""
+    if layer.window:
+        # vLLM frees what has left the window only when a batch has finished, and two batches run at a time.
+        batch = group.engine_args.get("max_num_batched_tokens") or BATCH_TOKENS
+        tokens = min(tokens, layer.window + 2 * batch)
+    return layer.mixer.cache_bytes(tokens, group.tensor_parallel_size, itemsize)
+
+
+def _expanded_latents(model: Architecture, tokens: int, group: ServerGroup) -> int:
+    """Count the keys' and values' features into which vLLM expands cached latents at a time, to continue a prompt."""
+    mixer = next((layer.mixer for layer in model.layers if isinstance(layer.mixer, LatentAttention)), None)
+    if mixer is None:
+        return 0
+    heads = mixer.num_attention_heads // group.tensor_parallel_size
+    return min(8 * tokens, 2**16) * heads * (mixer.qk_nope_head_dim + mixer.v_head_dim)
 
 
 def _values_per_gpu(parameter: Parameter, model: Architecture, group: ServerGroup) -> int:
     """Return how many of a parameter's values each GPU of a pipeline stage holds."""
     tensor = group.tensor_parallel_size
     parts = dict.fromkeys(("vocab", "heads", "mlp", "fused_mlp", "shared_mlp"), tensor)
-    parts["kv_heads"] = min(tensor, model.num_key_value_heads)
+    if "kv_heads" in parameter.axes:  # With fewer heads than GPUs, several GPUs hold the same head.
+        _, heads = model.layers[parameter.layers[0]].mixer.divisible_sizes()["kv_heads"]
+        parts["kv_heads"] = min(tensor, heads)
     # vLLM spreads experts over the data ranks too.
     parts["experts"] = group.gpus_per_server // group.engine_args.get("pipeline_parallel_size", 1)
     return math.prod(parameter.shape) // math.prod(parts.get(axis, 1) for axis in parameter.axes)

@@ -51,7 +51,7 @@ def test_the_published_config_gives_the_tensors_of_transformers():
     assert shapes == {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
     assert sum(map(math.prod, shapes.values())) == pytest.approx(20.91e9, rel=1e-3)
     assert [layer.window for layer in model.layers] == [layer.self_attn.sliding_window for layer in theirs.model.layers]
-    assert (model.rope.truncate, model.rope.rope_theta) == (False, 150000)
+    assert {(layer.rope.truncate, layer.rope.rope_theta) for layer in model.layers} == {(False, 150000)}
 
 
 @pytest.mark.parametrize(

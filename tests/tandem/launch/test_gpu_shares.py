@@ -13,6 +13,7 @@ from tandem.launch.gpu_shares import share_memory
 from tandem.launch.launcher import plan_servers
 from tandem.launch.memory_needs import server_needs, trainer_needs
 from tandem.launch.placement import place, place_alone
+from tests.bridge.models.test_gpt_oss import PUBLISHED as GPT_OSS
 from tests.support.listed_gpus import list_gpus
 
 GIB = 2**30
@@ -202,3 +203,19 @@ def test_a_run_refuses_float32_that_its_gpu_cannot_serve_before_it_reads_weights
     list_gpus(monkeypatch, 81559)
     with pytest.raises(UserError, match=f"{message} in float32"):
         plan_servers(configured(folder("Qwen3-0.6B", stored), **sections), beside_trainer=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_each_gpu_caches_a_tokens_latent_and_rotary_key_whole(folder, ranks):
+    config = configured(folder("Moonlight-16B-A3B"), server={"max_model_len": 4096, "tensor_parallel_size": ranks})
+    assert needs_of(config).cache == 4096 * 27 * (512 + 64) * 2
+
+
+def test_gpt_oss_caches_only_its_windows_and_stays_in_mxfp4_if_it_is_frozen(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS))
+    server = {"max_model_len": 32768, "engine_args": {"max_num_batched_tokens": 512}}
+    config = configured(str(tmp_path), server=server, models={"judge": {"path": str(tmp_path)}})
+    # Half of the 24 layers have a window of 128. vLLM also keeps the tokens of the two batches that are running.
+    assert needs_of(config).cache == (12 * 32768 + 12 * (128 + 2 * 512)) * 2 * 8 * 64 * 2
+    assert needs_of(config).weights == pytest.approx(41.8e9, rel=0.01)
+    assert needs_of(config, "judge").weights == pytest.approx(13.76e9, rel=0.01)
