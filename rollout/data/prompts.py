@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import UserError
+from bridge.hf.moonlight_tokenizer import with_standard_tokenizer
 from rollout.args import Args
 from rollout.sample import Sample
 from rollout.settings import ModelSettings, is_template_text
@@ -17,7 +18,8 @@ def load_tokenizer(folder: Path, model: ModelSettings) -> Any:
     from transformers import AutoTokenizer  # It takes seconds to import.
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with with_standard_tokenizer(folder) as standard:
+            tokenizer = AutoTokenizer.from_pretrained(standard, trust_remote_code=False)
     except Exception as error:
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
     # Given no tokenizer files, transformers builds one that knows only its special tokens.

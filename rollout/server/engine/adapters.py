@@ -8,7 +8,7 @@ import numpy as np
 from bridge.hf.adapter import Adapter, peft_config, write_adapter
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
-from bridge.models.names import adapter_parameters, tensor_shapes
+from bridge.models.names import adapted_modules, adapter_parameters, tensor_shapes
 
 # The fields of an adapter's config that vLLM needs, besides its target modules.
 _CONFIG_FIELDS = ("r", "lora_alpha", "use_rslora")
@@ -16,9 +16,11 @@ _CONFIG_FIELDS = ("r", "lora_alpha", "use_rslora")
 
 def zero_adapter(model: Path) -> tuple[dict[str, np.ndarray], Adapter]:
     """Return the weights and the description of a small adapter that leaves the model's outputs unchanged."""
-    parameters = adapter_parameters(read_architecture(ModelFolder(model).config), 1, ["q_proj"])
+    architecture = read_architecture(ModelFolder(model).config)
+    targets = adapted_modules(architecture)[:1]
+    parameters = adapter_parameters(architecture, 1, targets)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in tensor_shapes(parameters).items()}
-    return zeros, Adapter(peft_config("", 1, 1, ["q_proj"]), "")
+    return zeros, Adapter(peft_config("", 1, 1, targets), "")
 
 
 def write_for_vllm(folder: Path, weights: Mapping[str, np.ndarray], adapter: Adapter) -> None:
