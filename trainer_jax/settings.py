@@ -83,9 +83,9 @@ class LoraSettings(Section):
     """An adapter's output is scaled by alpha / rank."""
 
     targets: list[str] = Field(list(PROJECTIONS), min_length=1)
-    """The projections that get an adapter in every layer: any of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and
-    down_proj, or `"all-linear"` for all of them. A mixture of experts takes only the first four. GLM-4 adapts gate_proj
-    and up_proj as one."""
+    """The projections that get an adapter in every layer that has them, by HuggingFace's names, such as q_proj or
+    down_proj. The default, or `"all-linear"`, is all of them. Gated DeltaNet's are in_proj_* and out_proj. A mixture of
+    experts adapts only its attention and recurrent layers. GLM-4 adapts gate_proj and up_proj as one."""
 
     base: Annotated[str | None, Anchored(absolute_if_present)] = Field(None, min_length=1)
     """The folder or hub name of the base model, if `model.path` is an adapter. By default the one that it names."""

@@ -108,10 +108,9 @@ def read_model(config: RunConfig, with_weights: bool = True) -> CheckedModel:
     lora, quantization = config.lora, config.weights.quantization
     adapted = adapted_modules(architecture, lora.targets)
     if lora.rank and not adapted:
-        raise UserError(
-            "In a mixture-of-experts model only attention takes adapters, but lora.targets names no part of it. "
-            "Add q_proj, k_proj, v_proj or o_proj."
-        )
+        possible = ", ".join(adapted_modules(architecture))
+        why = " In a mixture-of-experts model only attention takes adapters." if architecture.experts else ""
+        raise UserError(f"lora.targets names no projection that this model can adapt.{why} Add any of {possible}.")
     if config.algorithm.balance_weight and not architecture.experts:
         raise UserError(
             f"algorithm.balance_weight needs a mixture-of-experts model, but {config.model.path} is dense. "
