@@ -143,7 +143,7 @@ def _forward(tiling: Tiling, scale: float, plan: Visits, *refs: Any) -> None:
     maximum, total = jnp.full(tiling.held, MASKED), jnp.zeros(tiling.held)
     if sinks is not None:  # A sink is a first key whose value is zero.
         maximum, total = jnp.full(tiling.held, sinks[head] * math.log2(math.e)), jnp.ones(tiling.held)
-    start = jnp.zeros(query.shape, jnp.float32), maximum, total
+    start = jnp.zeros((tiling.held, v.shape[2]), jnp.float32), maximum, total
     output, maximum, total = _loop(plan, block, tiling.looped, step, start)
     out[held, head, :] = (output / total[:, None]).astype(out.dtype)
     log_total[head, held] = maximum + jnp.log2(total)
@@ -193,8 +193,8 @@ def _key_gradients(tiling: Tiling, scale: float, plan: Visits, *refs: Any) -> No
     def each_head(head: Array, totals: Any) -> Any:
         return _loop(plan, block, tiling.looped, partial(step, head), totals)
 
-    zeros = jnp.zeros(key.shape, jnp.float32)
-    d_key, d_value = jax.lax.fori_loop(key_head * group, (key_head + 1) * group, each_head, (zeros, zeros))
+    zeros = jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32)
+    d_key, d_value = jax.lax.fori_loop(key_head * group, (key_head + 1) * group, each_head, zeros)
     d_k[held, key_head, :] = (d_key * scale).astype(d_k.dtype)
     d_v[held, key_head, :] = d_value.astype(d_v.dtype)
 
@@ -215,7 +215,8 @@ def _attend(
     tiling: Tiling, scale: float, plans: Any, q: Array, k: Array, v: Array, sinks: Array | None
 ) -> tuple[Array, Any]:
     totals = jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
-    results = _launch(_forward, tiling, scale, q, totals)(plans[0], q, k, v, sinks)
+    outputs = jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), q.dtype)
+    results = _launch(_forward, tiling, scale, outputs, totals)(plans[0], q, k, v, sinks)
     out, log_total = (checkpoint_name(each, RESIDUAL) for each in results)
     return out, (plans, q, k, v, sinks, out, log_total)
 
@@ -238,7 +239,7 @@ _differentiable.defvjp(_attend, _backward)
 
 
 def _padded_width(spec: AttentionSpec) -> int:
-    """Return the one width that the kernels use for keys and values. The sides of Triton's arrays are powers of two."""
+    """Return the width of the keys or of the values, whichever is greater, after padding."""
     return pl.next_power_of_2(max(spec.key_width, spec.value_width))
 
 
@@ -251,10 +252,12 @@ def flash(tiling: Tiling) -> Kernel:
     def attend(
         spec: AttentionSpec, plans: Any, query: Array, key: Array, value: Array, sinks: Array | None = None
     ) -> Array:
-        width = _padded_width(spec)
-        padded = [pad_axis(each, -1, width) for each in (query, key, value)]
+        # The sides of Triton's arrays are powers of two.
+        padded = [
+            pad_axis(each, -1, max(pl.next_power_of_2(each.shape[-1]), LEAST_BLOCK)) for each in (query, key, value)
+        ]
         sinks = None if sinks is None else sinks.astype(jnp.float32)
-        output = _differentiable(tiling.for_width(width), spec.scale, plans, *padded, sinks)
+        output = _differentiable(tiling.for_width(_padded_width(spec)), spec.scale, plans, *padded, sinks)
         return output[..., : spec.value_width]
 
     return Kernel(f"flash attention with blocks of {tiling.held} in {tiling.stages} stages", tiling.held, plan, attend)

@@ -104,6 +104,7 @@ FULL_SPEC = AttentionSpec(query_heads=4, key_heads=2, key_width=24, value_width=
         pytest.param("splash", FULL_SPEC, marks=pytest.mark.slow),
         ("flash", FULL_SPEC._replace(value_width=40)),
         repeat("flash", FULL_SPEC._replace(value_width=160, window=70, sinks=False)),
+        repeat("flash", FULL_SPEC._replace(key_width=192, value_width=128, scale=0.07, window=None, sinks=False)),
         repeat("flash", FULL_SPEC._replace(window=None)),
         repeat("flash", FULL_SPEC._replace(window=1, sinks=False)),
     ],
