@@ -124,6 +124,8 @@ FOR_FP8 = {"glm4-moe-blocks": ("glm4_moe", VARIANTS["glm4-moe"][1] | BLOCKS)}
 HYBRID_BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "linear_key_head_dim": 32}
 HYBRID_BLOCKS |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
 FOR_FP8["qwen3.5-moe-blocks"] = ("qwen3_5_moe_text", HYBRID_EXPERTS | HYBRID_BLOCKS)
+GEMMA_BLOCKS = {"num_key_value_heads": 4, "intermediate_size": 128, "attention_k_eq_v": True}
+FOR_FP8["gemma4-blocks"] = ("gemma4_text", VARIANTS["gemma4-shared-kv"][1] | GEMMA_BLOCKS)
 # Its layers are two periods of dense, dense and sparse, and then one more dense layer.
 PERIODS = {"num_hidden_layers": 7, "decoder_sparse_step": 3, "mlp_only_layers": [], "hidden_size": 32}
 PERIODIC = {"qwen3-moe-periodic": ("qwen3_moe", VARIANTS["qwen3-moe"][1] | PERIODS)}
