@@ -7,6 +7,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from rollout.client.http_engine import HttpEngine
 from rollout.client.pool import ServerPool
+from rollout.kept_tokens import Truncation
 from rollout.server.settings import FrozenModel
 from rollout.settings import GatewaySettings, RolloutSettings
 
@@ -21,7 +22,7 @@ SLIME_NAMES = {
     "save": "run_dir",
 }
 # slime's sampling settings that Tandem lacks, with the values that turn them off.
-SLIME_CONSTANTS = {"rollout_top_p": 1.0, "rollout_top_k": -1, "rollout_stop": None, "rollout_stop_token_ids": None}
+SLIME_CONSTANTS = {"rollout_stop": None, "rollout_stop_token_ids": None}
 
 
 class RunKey:
@@ -70,6 +71,9 @@ class Args(RolloutSettings):
     model_has_tower: bool = False
     """Whether the model has a vision or audio tower. Tandem gives it only text."""
 
+    top_p_and_k: Truncation = Field(default_factory=lambda given: Truncation.of(given.get("top_p"), given.get("top_k")))
+    """What training samples with, by the settings `top_p` and `top_k`. A plugin may use those names for itself."""
+
     slime_settings: dict[str, Any] = Field(default_factory=dict)
     """The settings of other sections, by the names that slime has for them."""
 
@@ -91,6 +95,10 @@ class Args(RolloutSettings):
                 for values in (fields.get("plugin_options", {}), fields.get("slime_settings", {}), SLIME_CONSTANTS):
                     if name in values:
                         return values[name]
+                if name == "rollout_top_p":
+                    return self.top_p_and_k.top_p
+                if name == "rollout_top_k":
+                    return self.top_p_and_k.top_k or -1
             return super().__getattr__(name)
 
         def __setattr__(self, name: str, value: Any) -> None:
@@ -116,6 +124,13 @@ class Args(RolloutSettings):
         """slime's multi-turn plugins have an option of this name, which the setting for agents must not hide."""
         if not self.has_agent and self.max_turns == Args.model_fields["max_turns"].default:
             self.max_turns = self.plugin_options.get("max_turns", self.max_turns)
+        return self
+
+    @model_validator(mode="after")
+    def _take_top_p_and_k(self) -> Self:
+        """A plugin may have options of these names, as for a search tool, which the settings must not hide."""
+        for name in {"top_p", "top_k"} & self.plugin_options.keys():
+            setattr(self, name, self.plugin_options[name])
         return self
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.versions import Version
+from rollout.kept_tokens import Truncation
 
 
 class InitialPrompt(NamedTuple):
@@ -30,7 +31,9 @@ class RequestContext:
     exact: bool = False
     """Whether newer weights than `version` are ruled out too."""
     temperature: float | None = None
-    """Set while sampling for training. Requests must then use this temperature, with no top-p or top-k."""
+    """Set while sampling for training. Requests must then use this temperature, and `truncation`."""
+    truncation: Truncation = field(default_factory=Truncation)
+    """The top-p and top-k of training. If it has either, the server must report which tokens it kept."""
     routing: bool = False
     """Whether to ask the server which experts each token went through."""
 

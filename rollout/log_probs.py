@@ -1,10 +1,12 @@
-"""Defines `LogProbs`: a server's logprobs, together with the weight versions and expert routing that produced them."""
+"""Defines `LogProbs`: a server's logprobs, with the weight versions, expert routing and kept tokens behind them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from rollout.kept_tokens import KeptTokens
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ def join_spans(spans: Sequence[VersionSpan], later: Iterable[VersionSpan], offse
 class LogProbs(list[float]):
     """The logprobs of one response, as a list that also says how they were sampled.
 
-    A plugin passes only tokens and logprobs to `Sample.append`, so the versions and the routing must travel with the
-    logprobs. A slice keeps both. `list(log_probs)` gives the bare numbers.
+    A plugin passes only tokens and logprobs to `Sample.append`, so the versions, the routing and the kept tokens
+    travel with the logprobs. A slice keeps them. `list(log_probs)` gives the bare numbers.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class LogProbs(list[float]):
         routing: Sequence[np.ndarray] = (),
         prompt_length: int = 0,
         start: int | None = 0,
+        kept_parts: Iterable[KeptTokens] = (),
     ) -> None:
         super().__init__(values)
         self.weight_versions = weight_versions
@@ -52,20 +55,29 @@ class LogProbs(list[float]):
         """How many tokens the request's prompt had."""
         self.start = start
         """Where in the response these values start. None for a slice with a step, whose values are not consecutive."""
+        self.kept_parts = list(kept_parts)
+        """`kept_tokens`, in the consecutive parts in which they arrived."""
+
+    @property
+    def kept_tokens(self) -> KeptTokens | None:
+        """The tokens over which each of these values is normalised. None unless training samples at top-p or top-k."""
+        return KeptTokens.joined(self.kept_parts) if self.kept_parts else None
 
     def __getitem__(self, index: Any) -> Any:
         values = super().__getitem__(index)
         if not isinstance(index, slice):
             return values
         first, end, step = index.indices(len(self))
+        kept = self.kept_tokens
+        kept_parts = [] if kept is None else [kept[index]]
         if step != 1 or self.start is None:
-            return LogProbs(values, (), self.routing, self.prompt_length, start=None)
+            return LogProbs(values, (), self.routing, self.prompt_length, start=None, kept_parts=kept_parts)
         spans = [
             VersionSpan(span.lineage, span.version, max(span.start, first) - first, min(span.end, end) - first)
             for span in self.weight_versions
             if max(span.start, first) < min(span.end, end)
         ]
-        return LogProbs(values, spans, self.routing, self.prompt_length, self.start + first)
+        return LogProbs(values, spans, self.routing, self.prompt_length, self.start + first, kept_parts)
 
     def routing_after(self, length: int) -> np.ndarray | None:
         """Return the routing of a sample that has `length` tokens and is about to get the tokens of these logprobs.

@@ -13,11 +13,13 @@ import numpy as np
 import pydantic_core
 from pydantic import ConfigDict, PlainValidator, TypeAdapter, ValidationError, with_config
 
+from rollout.kept_tokens import KeptTokens, as_kept_tokens
 from rollout.log_probs import LogProbs, VersionSpan, join_spans
 from rollout.routed_experts import as_routing, routing_to_json
 
 PER_TOKEN_FIELDS = ("tokens", "loss_mask", "rollout_log_probs", "teacher_log_probs")
 ROUTING = "rollout_routed_experts"
+KEPT_TOKENS = "rollout_kept_tokens"
 
 
 class DecodedResponse(NamedTuple):
@@ -77,6 +79,8 @@ class Sample:
         default=None, compare=False
     )
     """The experts that the sampler chose, as [tokens, layers, per_token], from the prompt's first token on."""
+    rollout_kept_tokens: Annotated[KeptTokens, PlainValidator(as_kept_tokens)] | None = None
+    """For each response token, the tokens that top-p and top-k kept. With None, the sampler kept all of them."""
 
     reward: float | dict[str, float] | None = None
     """A number, or named parts that add up to it. None means unscored, which is not the same as zero."""
@@ -123,16 +127,21 @@ class Sample:
     def append(self, tokens: Sequence[int], log_probs: Sequence[float] | None = None) -> None:
         """Add tokens to the response. Tokens without logprobs were not sampled, so they are masked.
 
-        Logprobs from `args.servers.generate`, or a slice of them, also fill in `weight_versions` and
-        `rollout_routed_experts`.
+        Logprobs from `args.servers.generate`, or a slice of them, also fill in `weight_versions`,
+        `rollout_routed_experts` and `rollout_kept_tokens`.
         """
         if log_probs is not None and len(log_probs) != len(tokens):
             raise ValueError(f"Got {len(log_probs)} logprobs for {len(tokens)} tokens.")
+        kept = log_probs.kept_tokens if isinstance(log_probs, LogProbs) else None
+        if kept is not None and len(kept) != len(tokens):
+            raise ValueError("These logprobs were changed in place, so their kept tokens no longer match. Slice them.")
         if not self.response_length:  # A sample that is generated again may have another prompt by now.
             self.rollout_routed_experts = None
+            self.rollout_kept_tokens = None
         if isinstance(log_probs, LogProbs):
             self._extend_routing(log_probs.routing_after(len(self.tokens)))
             self.weight_versions = join_spans(self.weight_versions, log_probs.weight_versions, self.response_length)
+        self._extend_kept_tokens(kept, len(tokens))
         # Invented logprobs for earlier trained tokens would bias their ratios. They get NaN, which validation refuses.
         earlier = self.rollout_log_probs or [math.nan if trained else 0.0 for trained in self.response_mask]
         added = [0.0] * len(tokens) if log_probs is None else log_probs
@@ -152,6 +161,14 @@ class Sample:
         earlier = routing[:0] if own is None else own[: len(self.tokens) - 1]
         self.rollout_routed_experts = np.concatenate([earlier, routing[len(earlier) :]])
 
+    def _extend_kept_tokens(self, kept: KeptTokens | None, count: int) -> None:
+        """Add the sets of `count` new tokens. Once any token has a set, the others have empty ones."""
+        own = self.rollout_kept_tokens
+        if own is None and kept is None:
+            return
+        earlier = KeptTokens.empty(self.response_length) if own is None else as_kept_tokens(own)
+        self.rollout_kept_tokens = KeptTokens.joined([earlier, KeptTokens.empty(count) if kept is None else kept])
+
     def _stored_fields(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _STORED_FIELDS}
         spans = self.weight_versions
@@ -163,6 +180,9 @@ class Sample:
         values = self._stored_fields()
         if values[ROUTING] is not None:
             values[ROUTING] = routing_to_json(values[ROUTING])
+        # A reader that does not know this field refuses it, so only a sample that needs it has it.
+        if (kept := values.pop(KEPT_TOKENS)) is not None:
+            values[KEPT_TOKENS] = as_kept_tokens(kept).to_json()
         return values
 
     def to_json(self) -> str:

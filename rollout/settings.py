@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -18,6 +19,7 @@ from pydantic import (
 
 from bridge.net.rpc import dialable
 from bridge.settings import Address, Anchored, Section, absolute, absolute_if_present, anchor_plugin
+from rollout.kept_tokens import MAX_TOP_K
 
 Plugin = Annotated[str | None, Anchored(anchor_plugin)]
 DEFAULT_REWARD_KEY = "score"
@@ -31,6 +33,14 @@ def check_temperature(temperature: float) -> float:
     if temperature != 0 and not 0.01 <= temperature <= 2:
         raise ValueError("The temperature must be from 0.01 to 2, or 0 for greedy decoding")
     return temperature
+
+
+def _check_top_k(top_k: int) -> int:
+    if top_k == 1:
+        raise ValueError("With one token kept, its probability is always 1, and nothing is learnt")
+    if not -1 <= top_k <= MAX_TOP_K:
+        raise ValueError(f"It must be from 2 to {MAX_TOP_K}, which bounds what the servers report for each token")
+    return top_k
 
 
 def is_template_text(value: str) -> bool:
@@ -116,8 +126,15 @@ class RolloutSettings(Section):
     """The most tokens in a prompt and its response together. By default, the servers' context length."""
 
     temperature: float = Field(1.0, ge=0.01, le=2)
-    """The sampling temperature, from 0.01 to 2. The trainer applies it to its logits too. Training has no top-p or
-    top-k, because they would bias every importance ratio."""
+    """The sampling temperature, from 0.01 to 2. The trainer applies it to its logits too."""
+
+    top_p: float | None = Field(None, gt=0, le=1)
+    """In training, sample only among the likeliest tokens whose probabilities add up to this. The trainer renormalises
+    over the same tokens. By default 1, which keeps all."""
+
+    top_k: Annotated[int, AfterValidator(_check_top_k)] | None = None
+    """In training, sample only among this many of the likeliest tokens, from 2 to 512. The trainer renormalises over
+    the same tokens. By default all are kept, or 512 if `top_p` is below 1. 0 and -1 mean the default."""
 
     rm_type: str | None = None
     """The built-in grader that scores samples: `math`, `deepscaler`, `dapo`, `gpqa`, `f1`, `gsm8k`, `code` or

@@ -12,6 +12,7 @@ from bridge.errors import UserError, suggestion
 from bridge.redaction import HIDDEN, redact, redact_settings, remember_secrets
 from bridge.settings import Address, Anchored, Section, WeightSettings, absolute, names_object
 from rollout.data.settings import DataSettings, EvalSettings
+from rollout.kept_tokens import Truncation
 from rollout.server.settings import FrozenModel, Name, ServerGroup, ServerSettings
 from rollout.settings import BufferSettings, GatewaySettings, ModelSettings, RolloutSettings
 from tandem.other_names import suggest_our_name
@@ -73,6 +74,11 @@ class RunConfig(Section):
         """The path or URL of the folder that has one checkpoint for each saved step."""
         return self.trainer.checkpoint_dir or f"{self.run_dir}/checkpoints"
 
+    @property
+    def truncation(self) -> Truncation:
+        """The top-p and top-k that training samples with."""
+        return Truncation.of(self.rollout.top_p, self.rollout.top_k)
+
     def server_groups(self, policy: bool = True) -> dict[str, ServerGroup]:
         """Return the groups of servers to start here, with the settings filled in that follow from the rest of the run.
 
@@ -84,6 +90,7 @@ class RunConfig(Section):
                 group.engine_args = _in_float32(group.engine_args)
             group.max_lora_rank = group.max_lora_rank or self.lora.rank
             group.quantization = group.quantization or self.weights.quantization
+            group.report_kept_tokens = group.report_kept_tokens or self.truncation.is_on
         groups |= {name: model for name, model in self.models.items() if model.is_started}
         for name, group in groups.items():
             if name in self.models or not self.rollout.routing_replay:

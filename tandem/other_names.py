@@ -35,6 +35,8 @@ OTHER_NAMES = {
     "rollout.max_new_tokens": "max_response_length max_completion_length rollout_max_response_len max_tokens",
     "rollout.max_total_tokens": "rollout_max_context_len seq_len",
     "rollout.temperature": "rollout_temperature actor_rollout_ref.rollout.temperature sampling.temperature",
+    "rollout.top_p": "rollout_top_p actor_rollout_ref.rollout.top_p sampling.top_p",
+    "rollout.top_k": "rollout_top_k actor_rollout_ref.rollout.top_k sampling.top_k",
     "rollout.custom_rm_path": "custom_reward_function custom_reward_function.path reward_funcs",
     "rollout.reward_kwargs": "custom_reward_function.reward_kwargs",
     "rollout.plugin_options": "custom_config_path",

@@ -11,12 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollout.kept_tokens import MAX_KEPT, MAX_TOP_K, KeptTokens
+
 # The row and the columns of each response in a micro-batch, keyed by its item's index.
 Places = dict[int, tuple[int, slice]]
 # The last micro-batch may be narrower. Its width is a multiple of a quarter of the usual one, or of this if larger.
 NARROWEST = 128
 # Up to `widest`, a row doubles until it holds its whole group, or is this many times as long as the group's prompt.
 PROMPTS_WIDE = 4
+# On the devices, all sets of kept tokens are padded to the first of these sizes that holds the largest.
+KEPT_SIZES = (64, MAX_TOP_K, MAX_KEPT)
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Item:
     """Named arrays with a value for each response token. `mask`, which is 1 for a trained token, is always there."""
     experts: np.ndarray | None = None
     """The experts that the sampler chose, as [tokens, layers, per_token]. It may cover only the first tokens."""
+    kept: KeptTokens | None = None
+    """For each response token, the tokens over which its logprob is normalised. None stands for all of them."""
 
     @property
     def length(self) -> int:
@@ -62,6 +68,31 @@ class Microbatch(NamedTuple):
 
     That is the previous column, except at the start of a response, which continues from the end of the shared prefix.
     """
+    kept: Any = None
+    """The tokens among which each target was sampled, as [rows, tokens, size] and padded with -1. None means all.
+
+    `pack` gives them as `PackedSets`, and the engine pads them on their way to the devices.
+    """
+
+
+class PackedSets(NamedTuple):
+    """A micro-batch's kept tokens without their padding, which would be most of their bytes."""
+
+    counts: np.ndarray
+    """The size of each set, as [rows, tokens]."""
+    ids: np.ndarray
+    """The sets, one after another, in row-major order."""
+    size: int
+    """The size to which each set is padded."""
+
+    def padded(self, index: Any) -> np.ndarray:
+        """Return one device's part of the padded array. `index` has the slices of its rows and tokens."""
+        is_selected = np.zeros(self.counts.shape, bool)
+        is_selected[index[:2]] = True
+        is_set = np.arange(self.size) < self.counts[index[:2]][..., None]
+        result = np.full(is_set.shape, -1, np.int32)
+        result[is_set] = self.ids[is_selected.repeat(self.counts.ravel())]
+        return result
 
 
 class _Group(NamedTuple):
@@ -237,6 +268,16 @@ def _write_row(batch: Microbatch, row: int, groups: Iterable[_Group]) -> Places:
     return places
 
 
+def _pack_sets(items: Sequence[Item], places: Places, shape: tuple[int, int], size: int) -> PackedSets:
+    counts = np.zeros(shape, np.uint16)
+    parts = []
+    for index, at in sorted(places.items(), key=lambda place: (place[1][0], place[1][1].start)):
+        if (kept := items[index].kept) is not None:
+            counts[at] = kept.counts
+            parts.append(kept)
+    return PackedSets(counts, KeptTokens.joined(parts).ids, size)
+
+
 def pack(
     items: Sequence[Item],
     rows_per_batch: int,
@@ -251,6 +292,7 @@ def pack(
     Every row's width is divisible by `multiple`, as `tokens_per_row` must be. A row is wider than `widest` only if a
     single sample needs that. For a model with experts, `routing` is its number of layers and of experts per token.
     """
+    largest_set = max((item.kept.counts.max() for item in items if item.kept is not None), default=0)
     all_rows = _fill_rows(_group_by_prefix(enumerate(items)), tokens_per_row, widest)
     for first in range(0, len(all_rows), rows_per_batch):
         rows = all_rows[first : first + rows_per_batch]
@@ -260,4 +302,7 @@ def pack(
         places: Places = {}
         for row, groups in enumerate(_balanced(rows, rows_per_batch)):
             places |= _write_row(batch, row, groups)
+        if largest_set:
+            size = min(size for size in KEPT_SIZES if size >= largest_set)
+            batch = batch._replace(kept=_pack_sets(items, places, batch.targets.shape, size))
         yield batch, places

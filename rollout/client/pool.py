@@ -112,7 +112,7 @@ class ServerPool(RegistryServiceServicer):
                 context.exact = True
             work = self.complete(Request(tokens, sampling_params, context, self._limit, tokenizer))
         elif model in self.frozen:
-            # The policy's version, temperature and routing do not apply to a frozen model.
+            # The policy's version, sampling settings and routing do not apply to a frozen model.
             frozen_context = RequestContext(group=context.group, seed=context.seed)
             frozen_context.queued = context.queued
             frozen_context.requests = context.requests

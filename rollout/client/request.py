@@ -12,6 +12,7 @@ from bridge.errors import suggestion
 from bridge.versions import from_wire, to_wire
 from rollout.client.stop_texts import StopTexts
 from rollout.context import CONTINUATION, TURN, RequestContext, derive_seed
+from rollout.kept_tokens import KeptTokens, Truncation
 from rollout.log_probs import LogProbs, VersionSpan, join_spans
 from rollout.v1 import rollout_pb2 as wire
 
@@ -59,7 +60,7 @@ def listening(listener: Callable[[Generation], None]) -> Iterator[None]:
 
 
 def _sampling_params(params: Mapping[str, Any], context: RequestContext) -> wire.SamplingParams:
-    """Check a caller's sampling parameters, and fill in the context's temperature and seed."""
+    """Check a caller's sampling parameters, and fill in the context's temperature, top-p, top-k and seed."""
     params = {name: value for name, value in params.items() if value is not None and name not in IGNORED_PARAMS}
     known = list(wire.SamplingParams.DESCRIPTOR.fields_by_name)
     for name in params:
@@ -67,17 +68,20 @@ def _sampling_params(params: Mapping[str, Any], context: RequestContext) -> wire
             raise ValueError(
                 f"{name} is not one of the sampling parameters {', '.join(known)}.{suggestion(name, known)}"
             )
+    params = context.truncation.params | params
     params["top_k"] = max(0, params.get("top_k", 0))
     if isinstance(params.get("stop"), str):
         params["stop"] = [params["stop"]]
     if context.temperature is not None:
         params.setdefault("temperature", context.temperature)
         asked = (params["temperature"], params.get("top_p", 1), params["top_k"])
-        if asked != (context.temperature, 1, 0):
+        if (params["temperature"], Truncation.of(*asked[1:])) != (context.temperature, context.truncation):
             raise ValueError(
-                f"Training must sample at rollout.temperature = {context.temperature}, with no top_p or top_k. This "
-                f"request's temperature, top_p and top_k are {asked}, which would bias every importance ratio."
+                f"Training must sample at rollout.temperature = {context.temperature}, with {context.truncation}. This "
+                f"request's temperature, top_p and top_k are {asked}, which would bias every importance ratio. Set "
+                "them for the whole run, as rollout.temperature, rollout.top_p and rollout.top_k."
             )
+    params |= context.truncation.params  # A top_k of 0 stands for the default bound.
     # vLLM starts each request's random stream afresh, so a seed used twice would tie later tokens to earlier ones.
     if context.seed is not None:
         seed = derive_seed(context.seed, TURN, context.requests) if context.requests else context.seed
@@ -92,6 +96,13 @@ def _decode_routing(routing: wire.Routing) -> np.ndarray:
         return np.frombuffer(routing.experts, dtype).reshape(-1, routing.layers, routing.per_token)
     except (KeyError, ValueError):
         raise UnusableReply("Its routing does not have the shape that it states.") from None
+
+
+def _decode_kept_tokens(message: wire.KeptTokens) -> KeptTokens:
+    try:
+        return KeptTokens.from_bytes(message.counts, message.ids)
+    except ValueError:
+        raise UnusableReply("Its kept tokens do not have the counts that it states.") from None
 
 
 class Request:
@@ -141,6 +152,7 @@ class Request:
         self._earlier_tokens = len(self.result.tokens)  # How many came from earlier attempts.
         self._received = wire.GenerateResponse()  # All of this attempt's replies, merged.
         self._accepted = 0  # How many of their tokens are in the result.
+        self._kept_ahead = KeptTokens.empty()  # The sets that have arrived for the tokens after those.
 
     def next_attempt(self) -> wire.GenerateRequest | None:
         """Return the message that asks for the rest of the response, or None if the response is complete."""
@@ -156,6 +168,7 @@ class Request:
             request.sampling.max_new_tokens = self._max_new_tokens - self._earlier_tokens
         if self.context.routing:
             request.routing_start = self._trim_routing()
+        request.report_kept_tokens = self.context.truncation.is_on
         if self.context.version:
             required = request.exact_version if self.context.exact else request.min_version
             required.CopyFrom(to_wire(self.context.version))
@@ -167,6 +180,9 @@ class Request:
         """Add a reply to the response. Tokens count only once the server has said which version sampled them."""
         self._routing += map(_decode_routing, reply.routing)
         reply.ClearField("routing")
+        if reply.kept_tokens:
+            self._kept_ahead = KeptTokens.joined([self._kept_ahead, *map(_decode_kept_tokens, reply.kept_tokens)])
+            reply.ClearField("kept_tokens")
         self._received.MergeFrom(reply)
         for span in reply.weight_versions:
             self._check_span(span)
@@ -191,6 +207,11 @@ class Request:
         available = min(len(self._received.tokens), len(self._received.log_probs))
         if span.start != self._accepted or not span.start < span.end <= available:
             raise UnusableReply("Its versions do not match its tokens.")
+        if self.context.truncation.is_on and len(self._kept_ahead) < span.end - span.start:
+            raise UnusableReply(
+                "It does not report which tokens it kept, as rollout.top_p and rollout.top_k need. Start it with "
+                "--report-kept-tokens, and upgrade it if it lacks that flag."
+            )
 
     def _accept_span(self, span: wire.VersionSpan) -> None:
         """Append the span's tokens to the result, up to the end of any stop text that the server cannot see."""
@@ -205,6 +226,9 @@ class Request:
         self.result.tokens += tokens
         log_probs = self.result.log_probs
         log_probs.extend(self._received.log_probs[start:end])
+        if self.context.truncation.is_on:
+            log_probs.kept_parts.append(self._kept_ahead[: len(tokens)])
+            self._kept_ahead = self._kept_ahead[len(tokens) :]
         accepted = VersionSpan(version.lineage, version.number, start, end)
         log_probs.weight_versions = join_spans(log_probs.weight_versions, [accepted], self._earlier_tokens)
         self._accepted = end

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from bridge.models.architecture import Architecture
 from bridge.versions import Version
 from rollout.episodes.failures import has_failed, mark_failed
+from rollout.kept_tokens import check_kept_tokens
 from rollout.routed_experts import check_routing
 from rollout.sample import Group, Sample, episodes, to_json
 
@@ -21,6 +22,8 @@ class Limits(NamedTuple):
     vocabulary: int
     context: int
     model: Architecture | None = None
+    needs_kept_tokens: bool = False
+    """Whether the sampler uses top-p or top-k, so that each trained token must say which tokens were kept."""
 
 
 class StalenessBound(BaseModel):
@@ -71,6 +74,10 @@ def check_sample(sample: Sample, limits: Limits) -> None:
             raise ValueError(f"{name} has a value that is missing, positive or not finite.")
     if sample.rollout_routed_experts is not None:
         check_routing(sample.rollout_routed_experts, len(sample.tokens), limits.model)
+    needs_kept_tokens = limits.needs_kept_tokens and not sample.remove_sample
+    if needs_kept_tokens or sample.rollout_kept_tokens is not None:
+        response = sample.tokens[prompt_length:]
+        check_kept_tokens(sample.rollout_kept_tokens, response, mask, limits.vocabulary, needs_kept_tokens)
 
 
 def _checked_copy(sample: Sample, limits: Limits) -> Sample:

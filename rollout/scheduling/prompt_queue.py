@@ -15,7 +15,7 @@ from rollout.args import Args
 from rollout.data.prompts import encode_prompt
 from rollout.data.sets import TaskMix
 from rollout.episodes.groups import flatten_samples
-from rollout.sample import Group, Sample, to_json
+from rollout.sample import KEPT_TOKENS, Group, Sample, to_json
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,8 @@ PackedGroup = list[dict[str, Any]]
 
 
 def _fields_as_json(sample: Sample) -> dict[str, str]:
-    return {name: to_json(value) for name, value in sample.to_dict().items()}
+    fields = {KEPT_TOKENS: None} | sample.to_dict()  # Otherwise a sample without any would inherit the previous one's.
+    return {name: to_json(value) for name, value in fields.items()}
 
 
 def pack_group(group: Group) -> PackedGroup:

@@ -189,7 +189,11 @@ class Scheduler:
         args = self._args
         oldest = Version(self._version.lineage, self._oldest_allowed_version(pending.step)) if self._version else None
         with request_context(
-            version=oldest, temperature=args.temperature, routing=args.routing_replay, attempts=Counter()
+            version=oldest,
+            temperature=args.temperature,
+            truncation=args.top_p_and_k,
+            routing=args.routing_replay,
+            attempts=Counter(),
         ) as context:
             if path := args.rollout_function_path:
                 groups = await self._call_rollout_function(path, pending.step, context)
@@ -225,7 +229,7 @@ class Scheduler:
         Replacements start only when needed. Starting spares in advance would favour groups that finish quickly.
         """
         args = self._args
-        params = {"temperature": args.temperature, "max_new_tokens": args.max_new_tokens}
+        params = {"temperature": args.temperature, "max_new_tokens": args.max_new_tokens, **args.top_p_and_k.params}
         while True:
             group = await generate_group(args, group, params, evaluation=False)
             if await self._keep_or_drop(pending, number, group):

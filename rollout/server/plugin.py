@@ -1,8 +1,9 @@
-"""The entry point that every vLLM process runs. It registers Tandem's weight transfer, and redacts the log."""
+"""The entry point that every vLLM process runs. It registers our weight transfer, redacts the log and bounds masks."""
 
 import os
 
 from rollout.server.log_redaction import SETTINGS_TO_HIDE, hide_inherited
+from rollout.server.sampling_masks import REPORTS_MASKS, drop_large_masks
 
 TRANSFER_BACKEND = "tandem"
 
@@ -14,3 +15,5 @@ def register() -> None:
     WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, "rollout.server.weights.worker", "FileTransfer")
     if SETTINGS_TO_HIDE in os.environ:
         hide_inherited()
+    if REPORTS_MASKS in os.environ:
+        drop_large_masks()

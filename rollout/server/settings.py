@@ -25,6 +25,7 @@ RESERVED_ENGINE_ARGS = (
     "weight_transfer_config",
     "generation_config",
     "enable_lora",
+    "return_sampling_mask",
 )
 # Each of these multiplies the number of a server's GPUs, as tensor_parallel_size does.
 RANK_ENGINE_ARGS = ("pipeline_parallel_size", "prefill_context_parallel_size", "data_parallel_size")
@@ -65,6 +66,10 @@ class EngineSettings(Section):
     quantization: Literal["fp8"] | None = None
     """With "fp8", the model and its versions are served in FP8. If unset, the model is not quantized. `tandem run`
     sets it from weights.quantization."""
+
+    report_kept_tokens: bool = False
+    """Report which tokens top-p and top-k kept, as a run with rollout.top_p or rollout.top_k needs. `tandem run` sets
+    it from those."""
 
     drain: bool = False
     """Finish running requests before each swap of the weights, instead of continuing them on the new weights."""

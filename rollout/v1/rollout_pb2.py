@@ -25,45 +25,47 @@ _sym_db = _symbol_database.Default()
 from bridge.v1 import weights_pb2 as bridge_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rollout/v1/rollout.proto\x12\nrollout.v1\x1a\x17\x62ridge/v1/weights.proto\"\x91\x02\n\x0fGenerateRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12,\n\x08sampling\x18\x02 \x01(\x0b\x32\x1a.rollout.v1.SamplingParams\x12)\n\x0bmin_version\x18\x03 \x01(\x0b\x32\x12.bridge.v1.VersionH\x00\x12+\n\rexact_version\x18\x04 \x01(\x0b\x32\x12.bridge.v1.VersionH\x00\x12\x18\n\x10tokens_per_reply\x18\x05 \x01(\r\x12\x1a\n\rrouting_start\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x16\n\x0e\x64\x65scribe_model\x18\x07 \x01(\x08\x42\x08\n\x06\x64\x65mandB\x10\n\x0e_routing_start\"\xfc\x01\n\x0eSamplingParams\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x0c\n\x04stop\x18\x08 \x03(\tB\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seed\"\xe8\x01\n\x10GenerateResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x11\n\tlog_probs\x18\x02 \x03(\x02\x12/\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x18.rollout.v1.FinishReason\x12\x30\n\x0fweight_versions\x18\x04 \x03(\x0b\x32\x17.rollout.v1.VersionSpan\x12$\n\x07routing\x18\x05 \x03(\x0b\x32\x13.rollout.v1.Routing\x12(\n\x05model\x18\x06 \x01(\x0b\x32\x19.rollout.v1.ModelIdentity\"O\n\x07Routing\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\x11\n\tper_token\x18\x02 \x01(\r\x12\x10\n\x08id_bytes\x18\x03 \x01(\r\x12\x0f\n\x07\x65xperts\x18\x04 \x01(\x0c\"N\n\x0bVersionSpan\x12#\n\x07version\x18\x01 \x01(\x0b\x32\x12.bridge.v1.Version\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"-\n\x0cScoreRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\"0\n\rScoreResponse\x12\x11\n\tlog_probs\x18\x01 \x03(\x02\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x0e\n\x0cWatchRequest\"\xac\x01\n\x0bServerState\x12#\n\x07version\x18\x01 \x01(\x0b\x32\x12.bridge.v1.Version\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x04 \x01(\r\x12\x0e\n\x06\x61sleep\x18\x05 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x06 \x01(\x08\x12(\n\x05model\x18\x07 \x01(\x0b\x32\x19.rollout.v1.ModelIdentity\"\x81\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11\x61rchitecture_json\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\r\x12\x0f\n\x07weights\x18\x06 \x01(\t\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"X\n\x0fRegisterRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12&\n\x05state\x18\x03 \x01(\x0b\x32\x17.rollout.v1.ServerState\"\x12\n\x10RegisterResponse*x\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x03\x32\x95\x02\n\x0eRolloutService\x12G\n\x08Generate\x12\x1b.rollout.v1.GenerateRequest\x1a\x1c.rollout.v1.GenerateResponse0\x01\x12<\n\x05Score\x12\x18.rollout.v1.ScoreRequest\x1a\x19.rollout.v1.ScoreResponse\x12<\n\x05Watch\x12\x18.rollout.v1.WatchRequest\x1a\x17.rollout.v1.ServerState0\x01\x12>\n\x05Sleep\x12\x18.rollout.v1.SleepRequest\x1a\x19.rollout.v1.SleepResponse0\x01\x32X\n\x0fRegistryService\x12\x45\n\x08Register\x12\x1b.rollout.v1.RegisterRequest\x1a\x1c.rollout.v1.RegisterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rollout/v1/rollout.proto\x12\nrollout.v1\x1a\x17\x62ridge/v1/weights.proto\"\xad\x02\n\x0fGenerateRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12,\n\x08sampling\x18\x02 \x01(\x0b\x32\x1a.rollout.v1.SamplingParams\x12)\n\x0bmin_version\x18\x03 \x01(\x0b\x32\x12.bridge.v1.VersionH\x00\x12+\n\rexact_version\x18\x04 \x01(\x0b\x32\x12.bridge.v1.VersionH\x00\x12\x18\n\x10tokens_per_reply\x18\x05 \x01(\r\x12\x1a\n\rrouting_start\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x16\n\x0e\x64\x65scribe_model\x18\x07 \x01(\x08\x12\x1a\n\x12report_kept_tokens\x18\x08 \x01(\x08\x42\x08\n\x06\x64\x65mandB\x10\n\x0e_routing_start\"\xfc\x01\n\x0eSamplingParams\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x0c\n\x04stop\x18\x08 \x03(\tB\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seed\"\x95\x02\n\x10GenerateResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x11\n\tlog_probs\x18\x02 \x03(\x02\x12/\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x18.rollout.v1.FinishReason\x12\x30\n\x0fweight_versions\x18\x04 \x03(\x0b\x32\x17.rollout.v1.VersionSpan\x12$\n\x07routing\x18\x05 \x03(\x0b\x32\x13.rollout.v1.Routing\x12(\n\x05model\x18\x06 \x01(\x0b\x32\x19.rollout.v1.ModelIdentity\x12+\n\x0bkept_tokens\x18\x07 \x03(\x0b\x32\x16.rollout.v1.KeptTokens\")\n\nKeptTokens\x12\x0e\n\x06\x63ounts\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x01(\x0c\"O\n\x07Routing\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\x11\n\tper_token\x18\x02 \x01(\r\x12\x10\n\x08id_bytes\x18\x03 \x01(\r\x12\x0f\n\x07\x65xperts\x18\x04 \x01(\x0c\"N\n\x0bVersionSpan\x12#\n\x07version\x18\x01 \x01(\x0b\x32\x12.bridge.v1.Version\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"-\n\x0cScoreRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\"0\n\rScoreResponse\x12\x11\n\tlog_probs\x18\x01 \x03(\x02\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x0e\n\x0cWatchRequest\"\xac\x01\n\x0bServerState\x12#\n\x07version\x18\x01 \x01(\x0b\x32\x12.bridge.v1.Version\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x04 \x01(\r\x12\x0e\n\x06\x61sleep\x18\x05 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x06 \x01(\x08\x12(\n\x05model\x18\x07 \x01(\x0b\x32\x19.rollout.v1.ModelIdentity\"\x81\x01\n\rModelIdentity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11\x61rchitecture_json\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\r\x12\x0f\n\x07weights\x18\x06 \x01(\t\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"X\n\x0fRegisterRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12&\n\x05state\x18\x03 \x01(\x0b\x32\x17.rollout.v1.ServerState\"\x12\n\x10RegisterResponse*x\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x03\x32\x95\x02\n\x0eRolloutService\x12G\n\x08Generate\x12\x1b.rollout.v1.GenerateRequest\x1a\x1c.rollout.v1.GenerateResponse0\x01\x12<\n\x05Score\x12\x18.rollout.v1.ScoreRequest\x1a\x19.rollout.v1.ScoreResponse\x12<\n\x05Watch\x12\x18.rollout.v1.WatchRequest\x1a\x17.rollout.v1.ServerState0\x01\x12>\n\x05Sleep\x12\x18.rollout.v1.SleepRequest\x1a\x19.rollout.v1.SleepResponse0\x01\x32X\n\x0fRegistryService\x12\x45\n\x08Register\x12\x1b.rollout.v1.RegisterRequest\x1a\x1c.rollout.v1.RegisterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rollout.v1.rollout_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1555
-  _globals['_FINISHREASON']._serialized_end=1675
+  _globals['_FINISHREASON']._serialized_start=1671
+  _globals['_FINISHREASON']._serialized_end=1791
   _globals['_GENERATEREQUEST']._serialized_start=66
-  _globals['_GENERATEREQUEST']._serialized_end=339
-  _globals['_SAMPLINGPARAMS']._serialized_start=342
-  _globals['_SAMPLINGPARAMS']._serialized_end=594
-  _globals['_GENERATERESPONSE']._serialized_start=597
-  _globals['_GENERATERESPONSE']._serialized_end=829
-  _globals['_ROUTING']._serialized_start=831
-  _globals['_ROUTING']._serialized_end=910
-  _globals['_VERSIONSPAN']._serialized_start=912
-  _globals['_VERSIONSPAN']._serialized_end=990
-  _globals['_SCOREREQUEST']._serialized_start=992
-  _globals['_SCOREREQUEST']._serialized_end=1037
-  _globals['_SCORERESPONSE']._serialized_start=1039
-  _globals['_SCORERESPONSE']._serialized_end=1087
-  _globals['_WATCHREQUEST']._serialized_start=1089
-  _globals['_WATCHREQUEST']._serialized_end=1103
-  _globals['_SERVERSTATE']._serialized_start=1106
-  _globals['_SERVERSTATE']._serialized_end=1278
-  _globals['_MODELIDENTITY']._serialized_start=1281
-  _globals['_MODELIDENTITY']._serialized_end=1410
-  _globals['_SLEEPREQUEST']._serialized_start=1412
-  _globals['_SLEEPREQUEST']._serialized_end=1426
-  _globals['_SLEEPRESPONSE']._serialized_start=1428
-  _globals['_SLEEPRESPONSE']._serialized_end=1443
-  _globals['_REGISTERREQUEST']._serialized_start=1445
-  _globals['_REGISTERREQUEST']._serialized_end=1533
-  _globals['_REGISTERRESPONSE']._serialized_start=1535
-  _globals['_REGISTERRESPONSE']._serialized_end=1553
-  _globals['_ROLLOUTSERVICE']._serialized_start=1678
-  _globals['_ROLLOUTSERVICE']._serialized_end=1955
-  _globals['_REGISTRYSERVICE']._serialized_start=1957
-  _globals['_REGISTRYSERVICE']._serialized_end=2045
+  _globals['_GENERATEREQUEST']._serialized_end=367
+  _globals['_SAMPLINGPARAMS']._serialized_start=370
+  _globals['_SAMPLINGPARAMS']._serialized_end=622
+  _globals['_GENERATERESPONSE']._serialized_start=625
+  _globals['_GENERATERESPONSE']._serialized_end=902
+  _globals['_KEPTTOKENS']._serialized_start=904
+  _globals['_KEPTTOKENS']._serialized_end=945
+  _globals['_ROUTING']._serialized_start=947
+  _globals['_ROUTING']._serialized_end=1026
+  _globals['_VERSIONSPAN']._serialized_start=1028
+  _globals['_VERSIONSPAN']._serialized_end=1106
+  _globals['_SCOREREQUEST']._serialized_start=1108
+  _globals['_SCOREREQUEST']._serialized_end=1153
+  _globals['_SCORERESPONSE']._serialized_start=1155
+  _globals['_SCORERESPONSE']._serialized_end=1203
+  _globals['_WATCHREQUEST']._serialized_start=1205
+  _globals['_WATCHREQUEST']._serialized_end=1219
+  _globals['_SERVERSTATE']._serialized_start=1222
+  _globals['_SERVERSTATE']._serialized_end=1394
+  _globals['_MODELIDENTITY']._serialized_start=1397
+  _globals['_MODELIDENTITY']._serialized_end=1526
+  _globals['_SLEEPREQUEST']._serialized_start=1528
+  _globals['_SLEEPREQUEST']._serialized_end=1542
+  _globals['_SLEEPRESPONSE']._serialized_start=1544
+  _globals['_SLEEPRESPONSE']._serialized_end=1559
+  _globals['_REGISTERREQUEST']._serialized_start=1561
+  _globals['_REGISTERREQUEST']._serialized_end=1649
+  _globals['_REGISTERRESPONSE']._serialized_start=1651
+  _globals['_REGISTERRESPONSE']._serialized_end=1669
+  _globals['_ROLLOUTSERVICE']._serialized_start=1794
+  _globals['_ROLLOUTSERVICE']._serialized_end=2071
+  _globals['_REGISTRYSERVICE']._serialized_start=2073
+  _globals['_REGISTRYSERVICE']._serialized_end=2161
 # @@protoc_insertion_point(module_scope)

@@ -59,6 +59,7 @@ class GenerateRequest(_message.Message):
     TOKENS_PER_REPLY_FIELD_NUMBER: _builtins.int
     ROUTING_START_FIELD_NUMBER: _builtins.int
     DESCRIBE_MODEL_FIELD_NUMBER: _builtins.int
+    REPORT_KEPT_TOKENS_FIELD_NUMBER: _builtins.int
     tokens_per_reply: _builtins.int
     """How many tokens to gather in each reply after the first. Zero leaves it to the server."""
     routing_start: _builtins.int
@@ -67,6 +68,10 @@ class GenerateRequest(_message.Message):
     """
     describe_model: _builtins.bool
     """Asks for `model` in the first reply. A client that cannot watch the server sets it, as behind a load balancer."""
+    report_kept_tokens: _builtins.bool
+    """Asks for the tokens that top-k and top-p kept at each position. It needs a `top_k` from 1 to 512.
+    A server that was started without --report-kept-tokens sends none.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -93,10 +98,11 @@ class GenerateRequest(_message.Message):
         tokens_per_reply: _builtins.int = ...,
         routing_start: _builtins.int | None = ...,
         describe_model: _builtins.bool = ...,
+        report_kept_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "routing_start", b"routing_start", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "describe_model", b"describe_model", "exact_version", b"exact_version", "min_version", b"min_version", "routing_start", b"routing_start", "sampling", b"sampling", "tokens", b"tokens", "tokens_per_reply", b"tokens_per_reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "describe_model", b"describe_model", "exact_version", b"exact_version", "min_version", b"min_version", "report_kept_tokens", b"report_kept_tokens", "routing_start", b"routing_start", "sampling", b"sampling", "tokens", b"tokens", "tokens_per_reply", b"tokens_per_reply"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__routing_start: _TypeAlias = _typing.Literal["routing_start"]  # noqa: Y015
     _WhichOneofArgType__routing_start: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start"]  # noqa: Y015
@@ -192,6 +198,7 @@ class GenerateResponse(_message.Message):
     WEIGHT_VERSIONS_FIELD_NUMBER: _builtins.int
     ROUTING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    KEPT_TOKENS_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Set on the last reply."""
     @_builtins.property
@@ -216,6 +223,10 @@ class GenerateResponse(_message.Message):
     def model(self) -> Global___ModelIdentity:
         """In the first reply, if `describe_model` was set."""
 
+    @_builtins.property
+    def kept_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeptTokens]:
+        """Over all replies, a set for each of the response's tokens. Sets may come ahead of their tokens, but not after them."""
+
     def __init__(
         self,
         *,
@@ -225,14 +236,41 @@ class GenerateResponse(_message.Message):
         weight_versions: _abc.Iterable[Global___VersionSpan] | None = ...,
         routing: _abc.Iterable[Global___Routing] | None = ...,
         model: Global___ModelIdentity | None = ...,
+        kept_tokens: _abc.Iterable[Global___KeptTokens] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "log_probs", b"log_probs", "model", b"model", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "kept_tokens", b"kept_tokens", "log_probs", b"log_probs", "model", b"model", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class KeptTokens(_message.Message):
+    """For each of some consecutive tokens, the set of tokens among which it was sampled. Its logprob is normalised over them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    counts: _builtins.bytes
+    """The size of each set, from 1 to 1,024: unsigned little-endian integers of 2 bytes."""
+    ids: _builtins.bytes
+    """The sets' token ids, one set after another: unsigned little-endian integers of 4 bytes."""
+    def __init__(
+        self,
+        *,
+        counts: _builtins.bytes = ...,
+        ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeptTokens: _TypeAlias = KeptTokens  # noqa: Y015
 
 @_typing.final
 class Routing(_message.Message):

@@ -130,7 +130,7 @@ def read_model(config: RunConfig, with_weights: bool = True) -> CheckedModel:
         base_name=origin.name,
         folder=folder,
         architecture=architecture,
-        limits=Limits(architecture.vocab_size, _context(config, architecture), architecture),
+        limits=Limits(architecture.vocab_size, _context(config, architecture), architecture, config.truncation.is_on),
         files=files,
         published_config=config_for(folder.config, quantization),
         quantized=quantized_parameters(architecture) if quantization else [],
@@ -165,4 +165,5 @@ def run_identity(config: RunConfig, model: CheckedModel) -> dict[str, Any]:
         "tasks": [Path(path).name for task_set in config.data.all_sets().values() for path in task_set.paths],
         "reward": Path(config.rollout.custom_rm_path or config.rollout.rm_type or "").name,
         "rollout.temperature": config.rollout.temperature,
+        **{f"rollout.{name}": value for name, value in config.truncation.params.items()},
     }

@@ -11,6 +11,7 @@ from typing import Any
 from bridge.errors import UserError, suggestion
 from bridge.hf.export import is_occupied
 from rollout.episodes.validation import Limits, check_sample
+from rollout.kept_tokens import Truncation
 from rollout.sample import Sample
 from rollout.settings import check_temperature
 from rollout.v1.rollout_pb2 import SamplingParams
@@ -31,14 +32,18 @@ def _is_finite(value: Any) -> bool:
 
 
 def checked_samples(samples: Iterable[Sample], limits: Limits) -> list[Sample]:
-    """Return copies of the samples whose fields have their declared types, or raise if one cannot be trained on."""
+    """Return copies of the samples whose fields have their declared types, or raise if one cannot be trained on.
+
+    A sample without `rollout_log_probs` may come from anywhere, so it never needs kept tokens.
+    """
     copies = []
     for position, sample in enumerate(_as_list(samples, "samples", "rollout.Sample")):
         if not isinstance(sample, Sample):
             raise UserError(f"samples[{position}] must be a rollout.Sample, but it is a {type(sample).__name__}.")
         try:
             copy = sample.checked_copy()
-            check_sample(replace(copy, reward=0.0), limits)  # It passes over a sample that has no reward.
+            own_limits = limits._replace(needs_kept_tokens=False) if copy.rollout_log_probs is None else limits
+            check_sample(replace(copy, reward=0.0), own_limits)  # It passes over a sample that has no reward.
         except ValueError as error:
             raise UserError(f"samples[{position}] is not valid. {error}") from None
         copies.append(copy)
@@ -76,7 +81,9 @@ def check_count(name: str, count: Any) -> None:
         raise UserError(f"{name} must be a positive integer, but it is {count!r:.100}.")
 
 
-def check_sampling_params(params: Mapping[str, Any], training_temperature: float | None) -> None:
+def check_sampling_params(
+    params: Mapping[str, Any], training_temperature: float | None, truncation: Truncation
+) -> None:
     """Refuse unknown parameters. With `training_temperature`, also refuse any other distribution than the trainer's."""
     # A top_k of -1 is how vLLM and slime turn it off.
     params = {name: value for name, value in params.items() if value is not None and (name, value) != ("top_k", -1)}
@@ -98,12 +105,16 @@ def check_sampling_params(params: Mapping[str, Any], training_temperature: float
         check_temperature(params.get("temperature", 1))
     except ValueError as error:
         raise UserError(f"{error}.") from None
-    asked = (params.get("temperature", training_temperature), params.get("top_p", 1), params.get("top_k", 0))
-    if training_temperature is not None and asked != (training_temperature, 1, 0):
+    asked = {"temperature": training_temperature, **truncation._asdict()} | params
+    is_same = (
+        asked["temperature"] == training_temperature and Truncation.of(asked["top_p"], asked["top_k"]) == truncation
+    )
+    if training_temperature is not None and not is_same:
         raise UserError(
-            f"The trainer computes logprobs at temperature {training_temperature}, with no top_p or top_k, so samples "
-            "from another distribution would bias an RL loss. To train at another temperature, give the Trainer "
-            "rollout_temperature. For samples that no RL loss will see, give evaluation=True."
+            f"The trainer computes logprobs at temperature {training_temperature}, with {truncation}, so samples "
+            "from another distribution would bias an RL loss. To train on another, give the Trainer "
+            "rollout_temperature, rollout_top_p or rollout_top_k. For samples that no RL loss will see, give "
+            "evaluation=True."
         )
 
 

@@ -19,6 +19,7 @@ from rollout.context import derive_seed, request_context
 from rollout.data.prompts import encode_prompt
 from rollout.episodes.episode import generate
 from rollout.episodes.in_flight import episode_slot
+from rollout.kept_tokens import Truncation
 from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs.model import CheckedModel
@@ -146,7 +147,9 @@ class Servers:
                     f"the context of {limits.context}."
                 )
 
-    def sample(self, prompts: Sequence[Sample], n: int, params: Mapping[str, Any]) -> list[Sample]:
+    def sample(
+        self, prompts: Sequence[Sample], n: int, params: Mapping[str, Any], truncation: Truncation
+    ) -> list[Sample]:
         """Generate `n` responses to each of the encoded prompts, with the version that was published last."""
         self._release_devices()
         samples = []
@@ -161,7 +164,7 @@ class Servers:
             return await event_loop.together(self._generate(sample, seed, params) for sample, seed in pairs)
 
         try:
-            with request_context(version=version, routing=self._args.routing_replay):
+            with request_context(version=version, truncation=truncation, routing=self._args.routing_replay):
                 return event_loop.wait(generate_all(), lambda: self._on_wait(self._pool.obstacle() or SAMPLES))
         except UserError:
             raise

@@ -18,8 +18,8 @@ from trainer_jax.rl.algorithms import AlgorithmSettings
 WHOLLY_READ = ("run_dir", "seed", "insecure", "model", "lora", "weights", "server", "trainer.mesh")
 PARTLY_READ = {
     "data": "apply_chat_template",
-    "rollout": "temperature max_new_tokens max_total_tokens routing_replay max_concurrent_episodes servers "
-    "server_timeout publish_only",
+    "rollout": "temperature top_p top_k max_new_tokens max_total_tokens routing_replay max_concurrent_episodes "
+    "servers server_timeout publish_only",
     "algorithm": "clip_low clip_high max_ratio max_shift kl_weight kl_estimator entropy_weight",
     "trainer": "optimizer learning_rate adam_beta1 adam_beta2 adam_epsilon muon_momentum weight_decay max_grad_norm "
     "tokens_per_microbatch remat fused_attention freeze_router offload_optimizer mesh",

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from bridge.errors import UserError
 from rollout.data.prompts import load_tokenizer
+from rollout.kept_tokens import Truncation
 from rollout.sample import Sample
 from rollout.server.gpu.devices import visible_gpus
 from tandem.config import RunConfig
@@ -120,7 +121,10 @@ class Trainer:
         self, samples: Iterable[Sample], loss: "LossChoice", weights: Iterable[float] | None, backward: bool
     ) -> "ForwardResult":
         self._check_usable()
-        checked = inputs.checked_samples(samples, self._model.limits)
+        limits = self._model.limits
+        if loss == "cross_entropy":  # It has no importance ratio.
+            limits = limits._replace(needs_kept_tokens=False)
+        checked = inputs.checked_samples(samples, limits)
         factors = inputs.checked_weights(weights, len(checked))
         self._claim_devices()
         return self._passes.run(checked, loss, factors, backward)
@@ -165,19 +169,22 @@ class Trainer:
         Args:
             prompts: Texts, lists of chat messages, or samples that have a `prompt` or `tokens`.
             n: The size of each group. The result has the first prompt's group, then the second's, and so on.
-            evaluation: Allow a `temperature` other than the trainer's, `top_p` and `top_k`. They bias an RL loss.
+            evaluation: Allow any `temperature`, `top_p` and `top_k`, and ignore the trainer's top-p and top-k. Such
+                samples bias an RL loss.
             sampling_params: Such as `max_new_tokens` and `stop`.
         """
         self._check_usable()
         inputs.check_count("n", n)
-        inputs.check_sampling_params(sampling_params, None if evaluation else self._config.rollout.temperature)
+        temperature = None if evaluation else self._config.rollout.temperature
+        truncation = Truncation() if evaluation else self._config.truncation
+        inputs.check_sampling_params(sampling_params, temperature, truncation)
         samples = inputs.prompt_samples(prompts)
         servers = self._open_servers()
         servers.encode(samples, self.tokenizer)
         if not servers.has_any and self._config.server.count is None:
             servers.start(_plan_late_server(self._config))
         servers.publish(self.step)
-        return servers.sample(samples, n, sampling_params)
+        return servers.sample(samples, n, sampling_params, truncation)
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write a checkpoint of the weights and the optimizer as the new folder `path`, and return that path."""

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 
 from bridge.checkpoint.format import Checkpoint, Info
 from bridge.checkpoint.saver import Saver
@@ -29,7 +30,7 @@ from trainer_jax.engine.weight_diff import ChangeTracker
 from trainer_jax.kernels.dtypes import with_exact_products
 from trainer_jax.model.transformer import Scores, Transformer
 from trainer_jax.model.weights import Params
-from trainer_jax.packing import Item, Microbatch, Places, pack
+from trainer_jax.packing import Item, Microbatch, PackedSets, Places, pack
 from trainer_jax.parallel import hosts, lockstep
 from trainer_jax.parallel.lockstep import LeaderOnly, on_every_host
 from trainer_jax.parallel.sharding import batch_rows, place, sharding
@@ -306,13 +307,12 @@ class Engine:
 
     def _start(self, program: Any, inputs: Sequence[Any], packed: Microbatch, running: list[Any]) -> Any:
         """Start `program` on a micro-batch, without waiting for its result. `running` has the earlier results."""
-        layout = sharding(self._mesh, "batch", "tokens")
-        batch = jax.tree.map(partial(place, layout=layout), Microbatch(*packed))  # The other hosts get a plain list.
+        batch = _on_devices(Microbatch(*packed), self._mesh)  # The other hosts get a plain list.
         # Staying one micro-batch ahead keeps the devices busy. Staying no further ahead keeps Ctrl-C prompt.
         jax.block_until_ready(running[-2:-1])
         arguments = (*self._states, *inputs)
         if self._widths_to_compile:
-            signature = (program, jax.tree.structure((inputs, batch)))
+            signature = (program, jax.tree.structure((inputs, batch)), getattr(batch.kept, "shape", ())[2:])
             if signature not in self._compiled_ahead:
                 self._compiled_ahead.add(signature)
                 compile_widths(program, arguments, batch, self._widths_to_compile)
@@ -332,6 +332,15 @@ def _save(
         raise UserError(f"Process {hosts.index()} no longer holds the weights of step {step}.")
     info, files = record.value or (Info(step=step, dtypes={}), {})
     saver.save(info, files, {name: tree for engine in engines for name, tree in engine.state.items()})
+
+
+def _on_devices(packed: Microbatch, mesh: Mesh) -> Microbatch:
+    layout = sharding(mesh, "batch", "tokens")
+    batch: Microbatch = jax.tree.map(partial(place, layout=layout), packed._replace(kept=None))
+    if packed.kept is None:
+        return batch
+    sets = PackedSets(*packed.kept)
+    return batch._replace(kept=jax.make_array_from_callback((*sets.counts.shape, sets.size), layout, sets.padded))
 
 
 def _shared_columns(data: Sequence[Item]) -> list[str]:

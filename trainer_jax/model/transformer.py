@@ -166,7 +166,8 @@ class Transformer(nnx.Module):
         The entropy has a gradient only if `entropy_learns`.
         """
         scoring = head.Scoring(self.runtime.mesh, temperature, entropy_learns, self.architecture.logit_cap)
-        return head.log_probs(scoring, self.head_matrix(), self.normalise(x), batch.targets, batch.columns["mask"] > 0)
+        is_trained = batch.columns["mask"] > 0
+        return head.log_probs(scoring, self.head_matrix(), self.normalise(x), batch.targets, is_trained, batch.kept)
 
     def log_probs(self, batch: Microbatch, temperature: float, entropy_learns: bool = False) -> Scores:
         """Run the whole model, and return each trained token's logprob and entropy."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bridge.errors import UserError
+from rollout.kept_tokens import as_kept_tokens
 from rollout.sample import Sample, episode_reward, episodes
 from trainer_jax.packing import Item
 from trainer_jax.rl.advantages import Advantage, Scored
@@ -26,6 +27,7 @@ class StepItem(Item):
     - `sampler`, `old`, `reference`: the logprobs of the sampler, the policy before the step, and the KL reference.
     - `advantage`, and `weight`, which is the token's share of the loss.
     - `value` and `return` for a critic, `teacher_gap` for distillation, and `episode_log_ratio` for GSPO.
+    - `untruncated`: for distillation at top-p or top-k, the policy's logprob over the whole vocabulary.
     """
 
     episode: int = 0
@@ -46,7 +48,7 @@ def scored_samples(samples: Sequence[Sample]) -> list[Scored]:
 
 
 def _check_lengths(sample: Sample) -> None:
-    for name in ("loss_mask", "rollout_log_probs", "teacher_log_probs"):
+    for name in ("loss_mask", "rollout_log_probs", "teacher_log_probs", "rollout_kept_tokens"):
         values = getattr(sample, name)
         if values is not None and len(values) != sample.response_length:
             raise ValueError(f"Sample {sample.index} has {len(values)} {name} for {sample.response_length} tokens.")
@@ -63,10 +65,12 @@ def _make_item(position: int, scored: Scored) -> StepItem:
     if sample.rollout_log_probs is not None:
         columns["sampler"] = np.fromiter(sample.rollout_log_probs, float, length)
     prompt_length = len(sample.tokens) - sample.response_length
+    kept = sample.rollout_kept_tokens
     return StepItem(
         sample.tokens[: prompt_length + length],
         columns,
         experts=sample.rollout_routed_experts,
+        kept=None if kept is None else as_kept_tokens(kept)[:length],
         episode=scored.episode,
         group=sample.group_index,
         position=position,
@@ -91,6 +95,7 @@ def demonstrated_items(samples: Sequence[Sample]) -> list[StepItem]:
     for item in items:
         item.columns["advantage"] = np.ones(item.length)
         item.columns["sampler"] = item.columns["sampled"] = np.zeros(item.length)
+        item.kept = None
     return items
 
 
@@ -108,12 +113,16 @@ def assign_advantages(items: Sequence[StepItem], scored: Sequence[Scored], advan
 
 
 def add_teacher(items: Sequence[StepItem], scored: Sequence[Scored], weight: float) -> None:
-    """Add `weight * (teacher's logprob - sampler's logprob)` to each token's advantage."""
+    """Add `weight * (teacher's logprob - sampler's logprob)` to each token's advantage.
+
+    The teacher's logprobs are over the whole vocabulary, so `untruncated` takes the sampler's place if it is there.
+    """
     for item in items:
         sample, columns = scored[item.position].sample, item.columns
         if sample.teacher_log_probs is None:
             raise UserError(f"Distilling needs teacher_log_probs, and sample {sample.index} has none.")
-        columns["teacher_gap"] = np.array(sample.teacher_log_probs[: item.length]) - columns["sampler"]
+        student = columns.pop("untruncated", columns["sampler"])
+        columns["teacher_gap"] = np.array(sample.teacher_log_probs[: item.length]) - student
         columns["advantage"] = columns["advantage"] + weight * columns["teacher_gap"]
 
 

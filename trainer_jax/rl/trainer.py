@@ -225,6 +225,9 @@ class Trainer:
             without_routing = [replace(item, experts=None) for item in active]
             _fill_column(active, "reference", self.reference.forward(without_routing))
         if algorithm.distill_weight:
+            if truncated := [item for item in active if item.kept is not None]:
+                untruncated = self.policy.forward([replace(item, kept=None) for item in truncated])
+                _fill_column(truncated, "untruncated", untruncated)
             step_items.add_teacher(active, scored, algorithm.distill_weight)
         return items
 

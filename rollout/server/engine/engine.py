@@ -32,6 +32,7 @@ from rollout.server.engine.replies import VersionStarts, replies, sampling_param
 from rollout.server.errors import ContextExceeded
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.limits import GPU_USAGE
+from rollout.server.sampling_masks import REPORTS_MASKS, accept_any_request
 from rollout.server.settings import EngineSettings
 from rollout.v1 import rollout_pb2 as wire
 
@@ -70,6 +71,9 @@ class Engine:
             if type(current_platform).__module__.startswith("vllm."):
                 # vLLM's own CPU build has blocks of 128 tokens, and the prefix cache shares only whole blocks.
                 arguments.setdefault("block_size", 32)
+        if settings.report_kept_tokens:
+            arguments["return_sampling_mask"] = True
+            os.environ[REPORTS_MASKS] = "1"
         usage = UsageContext.ENGINE_CONTEXT if on_cpu else GPU_USAGE
         rounds_float32 = "dtype" not in settings.engine_args and not is_float32(arguments)
         try:
@@ -90,6 +94,8 @@ class Engine:
         return engine
 
     async def _set_up(self, model: Path, settings: EngineSettings) -> None:
+        if settings.report_kept_tokens:
+            accept_any_request(self.llm)
         if settings.max_lora_rank:
             # With an adapter from the start, every request names the adapter, and so follows each swap of it.
             self.stage_adapter(*zero_adapter(model))
@@ -133,7 +139,7 @@ class Engine:
                         starts = starts or state.weight_version_starts
                         chunks = state.routed_experts_chunks[sent_chunks:]
                     routing = chunks if request.HasField("routing_start") else []
-                    for reply in replies(completion, sent_tokens, starts, routing):
+                    for reply in replies(completion, sent_tokens, starts, routing, request.report_kept_tokens):
                         yield reply
                     sent_tokens += len(completion.token_ids)
                     sent_chunks += len(chunks)

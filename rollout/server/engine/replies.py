@@ -10,6 +10,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from bridge.v1 import weights_pb2
 from bridge.versions import Version
+from rollout.kept_tokens import MAX_KEPT, MAX_TOP_K, KeptTokens
 from rollout.settings import check_temperature
 from rollout.v1 import rollout_pb2 as wire
 
@@ -18,11 +19,15 @@ FINISH_REASONS = {"stop": wire.FINISH_REASON_STOP, "length": wire.FINISH_REASON_
 TOKENS_PER_REPLY = 8
 # Routing is sent in pieces of about this size, since a long prompt's would exceed gRPC's limit on a message.
 ROUTING_BYTES = 2**20
+# The kept tokens of this many positions go into one reply. They take at most 2 MiB.
+SETS_PER_REPLY = 512
 
 
 def sampling_params(request: wire.GenerateRequest, room: int) -> SamplingParams:
     """Return vLLM's parameters for a request. `room` is how many tokens the context has left after the prompt."""
     sampling = request.sampling
+    if request.report_kept_tokens and not (0 < sampling.top_k <= MAX_TOP_K):
+        raise ValueError(f"report_kept_tokens needs a top_k from 1 to {MAX_TOP_K}.")
     routing_start = request.routing_start if request.HasField("routing_start") else len(request.tokens) - 1
     return SamplingParams(
         max_tokens=min(sampling.max_new_tokens, room) if sampling.HasField("max_new_tokens") else room,
@@ -74,14 +79,27 @@ def _reply(completion: Any, first: int, starts: VersionStarts) -> wire.GenerateR
     )
 
 
+def _kept_tokens(sets: Sequence[Sequence[int]]) -> Iterator[wire.KeptTokens]:
+    if not all(sets):  # vLLM's workers have dropped one.
+        raise ValueError(f"The sampler kept more than {MAX_KEPT} tokens. The request is greedy, or many logits tie.")
+    for start in range(0, len(sets), SETS_PER_REPLY):
+        kept = KeptTokens.of(sets[start : start + SETS_PER_REPLY])
+        yield wire.KeptTokens(counts=kept.counts.tobytes(), ids=kept.ids.tobytes())
+
+
 def replies(
-    completion: Any, first: int, starts: VersionStarts, routed: Sequence[np.ndarray]
+    completion: Any, first: int, starts: VersionStarts, routed: Sequence[np.ndarray], with_kept_tokens: bool = False
 ) -> Iterator[wire.GenerateResponse]:
     """Yield the replies for one of vLLM's outputs, whose tokens start at index `first` of the response.
 
-    The last reply has the tokens. Any before it carry only pieces of the routing.
+    The last reply has the tokens. Any before it carry only pieces of the routing or of the kept tokens.
     """
     reply = _reply(completion, first, starts)
+    if with_kept_tokens and completion.sampling_mask:
+        *earlier, last = _kept_tokens(completion.sampling_mask.token_ids)
+        for kept in earlier:
+            yield wire.GenerateResponse(kept_tokens=[kept])
+        reply.kept_tokens.append(last)
     if routed:
         rows = np.concatenate(routed)
         shape = {"layers": rows.shape[1], "per_token": rows.shape[2], "id_bytes": rows.itemsize}
