@@ -1,9 +1,10 @@
 """Writes a temporary copy of a model that vLLM cannot load as it is stored, or that is to be served in FP8."""
 
+import json
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,13 @@ import numpy as np
 from bridge.hf.expert_layouts import experts_of
 from bridge.hf.export import write_model
 from bridge.hf.fp8 import config_for, in_fp8
-from bridge.hf.model_folder import ModelFolder, read_companions
-from bridge.hf.tensor_names import name_in_memory
+from bridge.hf.model_folder import INDEX, ModelFolder, read_companions, read_json, write_companions
+from bridge.hf.tensor_names import has_tower, name_in_memory
 from bridge.models.architecture import is_mxfp4
 
 log = logging.getLogger(__name__)
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 @contextmanager
@@ -29,8 +32,10 @@ def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) ->
     sources = {name: tensor.source for name, tensor in stored.items() if ".experts." not in name}
     renamed = any(name != name_in_memory(source, model.config) for name, source in sources.items())
     unpacks = bool(stored) and is_mxfp4(model.config) and not keeps_mxfp4
+    files = _without_suppressed_tokens(model)
     if not (quantization or renamed or unpacks):
-        yield model
+        with _with_files(model, files) if files else nullcontext(model) as unchanged_weights:
+            yield unchanged_weights
         return
     if quantization:
         model.checked_parameters()
@@ -45,7 +50,28 @@ def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) ->
         read = model.read
     with tempfile.TemporaryDirectory(prefix="tandem-model-") as scratch:
         log.info("Writing a copy of the model for vLLM to %s.", scratch)
-        write_model(Path(scratch), layout, read, config, read_companions(model.path))
+        write_model(Path(scratch), layout, read, config, read_companions(model.path) | files)
+        yield ModelFolder(scratch)
+
+
+def _without_suppressed_tokens(model: ModelFolder) -> dict[str, bytes]:
+    """Return the files to replace, so that every token can be sampled, as the trainer assumes.
+
+    vLLM's Gemma 4 applies `suppress_tokens` even when it is told to ignore the generation config.
+    """
+    path = model.path / GENERATION_CONFIG
+    generation = read_json(path) if has_tower(model.config) and path.exists() else {}
+    suppressed = generation.pop("suppress_tokens", None)
+    return {GENERATION_CONFIG: json.dumps(generation).encode()} if suppressed else {}
+
+
+@contextmanager
+def _with_files(model: ModelFolder, files: dict[str, bytes]) -> Iterator[ModelFolder]:
+    """Yield a temporary folder in which `files` replace the model's own. Its weights are links to the model's."""
+    with tempfile.TemporaryDirectory(prefix="tandem-model-") as scratch:
+        write_companions(Path(scratch), read_companions(model.path) | files)
+        for file in (*model.path.glob("*.safetensors"), *model.path.glob(INDEX)):
+            Path(scratch, file.name).symlink_to(file.absolute())
         yield ModelFolder(scratch)
 
 

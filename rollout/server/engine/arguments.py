@@ -12,7 +12,7 @@ from bridge.errors import UserError, suggestion
 from bridge.hf.expert_layouts import experts_of
 from bridge.hf.model_folder import CONFIG, ModelFolder, read_json
 from bridge.hf.tensor_names import has_tower
-from bridge.models.architecture import fp8_block, is_mxfp4
+from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
 from rollout.server.gpu.dtypes import check_gpu_dtype
 from rollout.server.gpu.limits import memory_limits
 from rollout.server.plugin import TRANSFER_BACKEND
@@ -55,8 +55,10 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
 def _config_overrides(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Return the user's `hf_overrides`, with the head in float32 as the trainer's is."""
     overrides = {"head_dtype": "float32", **given}
-    if has_tower(config):  # vLLM builds Gemma's language model from the inner config alone.
-        overrides["text_config"] = {"head_dtype": overrides["head_dtype"], **given.get("text_config", {})}
+    if has_tower(config):  # vLLM's language model reads these from the inner config.
+        tied = read_architecture(config).tie_word_embeddings
+        inner = {"head_dtype": overrides["head_dtype"], "tie_word_embeddings": tied}
+        overrides["text_config"] = inner | given.get("text_config", {})
     return overrides
 
 

@@ -16,8 +16,11 @@ from bridge.hf.adapter import Adapter, peft_config, write_adapter
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
 from bridge.models.names import adapted_modules, adapter_parameters, tensor_shapes
+from tandem.commands.check import check
+from tandem.config import load_config
 from tests.bridge.convert.test_exports import bits, config_of
 from tests.support import adapters, models, towers
+from tests.support.processes import write_project
 from tests.support.tiers import repeat
 from tests.support.towers import tensors
 
@@ -185,3 +188,20 @@ def test_in_fp8_every_matrix_that_is_not_quantized_is_listed(nested, tmp_path):
     assert all(name.startswith(LAYERS) for name in quantized - set(listed))
     assert not quantized & set(listed)
     assert plain - set(listed) == {"model.language_model.embed_tokens"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "a", "images": ["cat.png"]},
+        {"prompt": [{"role": "user", "content": [{"type": "video", "video": "cat.mp4"}]}]},
+    ],
+)
+def test_check_takes_the_model_with_text_tasks_and_refuses_one_with_media(nested, tmp_path, capsys, row):
+    config = write_project(tmp_path, nested("qwen3.5-moe"))
+    check(load_config(config, {}), None, "H100", 1)
+    assert "qwen3_5_moe, a context of 512 tokens" in capsys.readouterr().out
+    with (tmp_path / "tasks.jsonl").open("a") as tasks:
+        tasks.write(json.dumps(row | {"label": 1}) + "\n")
+    with pytest.raises(UserError, match=r"line 11.*(text only|only text)"):
+        check(load_config(config, {}), None, "H100", 1)

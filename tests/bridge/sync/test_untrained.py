@@ -6,11 +6,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from bridge import WEIGHTS_SEQ_NO, WeightStore, serve_weights
+from bridge import WEIGHTS_SEQ_NO, WeightClient, WeightStore, serve_weights
 from bridge.hf import untrained
 from bridge.hf.model_folder import ModelFolder, read_companions
 from bridge.hf.tensors import read_all
 from bridge.net.rpc import Server
+from bridge.settings import WeightSettings
 from bridge.sync.mirror import mirror
 from bridge.sync.publisher import FolderPublisher
 from bridge.sync.weight_source import WeightSource
@@ -18,6 +19,8 @@ from bridge.transfer.service import UntrainedService, WeightService
 from bridge.versions import Version
 from tests.bridge.convert.test_exports import MTP, bits, tensors, with_further_layer
 from tests.support import models
+from tests.support.processes import Command, free_address
+from trainer_jax.engine.publisher import Publisher
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +92,19 @@ def test_a_version_is_pulled_again_if_they_could_not_be_downloaded(model):
         service.cache.wait()
         assert source.pull().version.number == 1
         assert source.untrained.keys() == {"tower"}
+
+
+@pytest.mark.slow
+def test_a_relay_passes_on_those_of_a_trainer(model, tmp_path):
+    address = free_address()
+    with closing(Publisher(WeightSettings(), {}, {}, None, untrained.of_folder(model))) as trainer:
+        services = {**trainer.as_services(several_hosts=False), **WeightService(store_of(model)).as_services()}
+        with (
+            Server("127.0.0.1:0", services) as server,
+            Command(tmp_path / "log", "relay", server.address, "--listen", address) as relay,
+        ):
+            relay.wait_for("Relaying version 1")
+            with WeightClient(address) as client:
+                client.pull_if_newer(-1, wait=60)  # The relay has then finished hashing it.
+            mirror(address, tmp_path / "pulled", follow=False)
+    assert bits(tensors(tmp_path / "pulled")) == bits(tensors(model.path))
