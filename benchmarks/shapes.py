@@ -15,12 +15,18 @@ GLM_FLASH = MOONLIGHT | {"model_type": "glm4_moe_lite", "vocab_size": 154880, "m
 GLM_FLASH |= {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "rope_theta": 1e6}
 GLM_FLASH |= {"n_shared_experts": 1, "num_experts_per_tok": 4, "moe_intermediate_size": 1536}
 GLM_FLASH |= {"routed_scaling_factor": 1.8}
+QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248320, "max_position_embeddings": 262144, "rope_theta": 1e7}
+QWEN3_5 |= {"num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
+QWEN3_5_MOE = QWEN3_5 | {"model_type": "qwen3_5_moe_text", "linear_num_value_heads": 32}
+QWEN3_5_MOE |= {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 
 PUBLISHED = {
     name: family | dict(zip(KEYS, sizes, strict=True))
     for name, family, sizes in [
         ("Qwen3-0.6B", QWEN3, (1024, 3072, 28, 16, True)),
         ("Qwen3-1.7B", QWEN3, (2048, 6144, 28, 16, True)),
+        ("Qwen3.5-0.8B", QWEN3_5, (1024, 3584, 24, 8, True)),
+        ("Qwen3.5-35B-A3B", QWEN3_5_MOE, (2048, None, 40, 16, False)),
         ("Qwen3-8B", QWEN3, (4096, 12288, 36, 32, False)),
         ("Qwen3-30B-A3B", QWEN3_MOE, (2048, 6144, 48, 32, False)),
         ("Moonlight-16B-A3B", MOONLIGHT, (2048, 11264, 27, 16, False)),

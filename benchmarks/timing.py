@@ -1,5 +1,6 @@
 """Times a training step, and computes the metrics that are reported for Tandem and for the baselines."""
 
+import math
 import time
 from collections.abc import Callable
 from statistics import median
@@ -7,6 +8,9 @@ from typing import Any
 
 from benchmarks.stages import Setup
 from benchmarks.workloads import Group
+from bridge.models.architecture import read_architecture
+from bridge.models.gated_delta import GatedDeltaNet
+from bridge.models.layers import LayerSpec
 
 GIB = 2**30
 
@@ -21,21 +25,33 @@ def timed(work: Callable[[], object], rounds: int) -> tuple[float, float]:
     return median(times[1:]), times[0]
 
 
+def _products_per_token(layer: LayerSpec, hidden_size: int) -> float:
+    """Count the multiplications of one token with a layer's matrices, and with its recurrent state."""
+    # A token's key reads the state and writes to it, and its query reads it.
+    products = 3.0 * layer.mixer.state_size if isinstance(layer.mixer, GatedDeltaNet) else 0
+    for parameter in layer.parameters(hidden_size):
+        sizes = dict(parameter.axes)
+        experts = layer.mlp.per_token if sizes.pop("experts", None) else 1
+        if len(sizes) == 2:
+            products += experts * math.prod(sizes.values())
+    return products
+
+
 def operations(config: dict[str, Any], groups: list[Group]) -> float:
     """Return the fewest FLOPs that the forward and backward passes need.
 
     That counts each prompt once, the head only on response tokens, and attention only on unmasked pairs of tokens.
     """
-    hidden, width = config["hidden_size"], config["num_attention_heads"] * config["head_dim"]
-    layer = hidden * (
-        2 * width + 2 * config["num_key_value_heads"] * config["head_dim"] + 3 * config["intermediate_size"]
-    )
+    model = read_architecture(config)
     trained = sum(len(response) for _, responses in groups for response in responses)
     tokens = trained + sum(len(prompt) - 1 for prompt, _ in groups)
     pairs = sum(len(p) ** 2 / 2 + sum(len(r) * (len(p) + len(r) / 2) for r in rs) for p, rs in groups)
-    return 6 * (
-        config["num_hidden_layers"] * (layer * tokens + 2 * width * pairs) + hidden * config["vocab_size"] * trained
-    )
+    products = model.hidden_size * model.vocab_size * trained
+    for layer in model.layers:
+        products += tokens * _products_per_token(layer, model.hidden_size)
+        if attention := layer.mixer.kernel_spec(layer.window):
+            products += pairs * attention.query_heads * (attention.key_width + attention.value_width)
+    return 6 * products
 
 
 def time_step(step: Callable[[], object], setup: Setup, groups: list[Group], rounds: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from benchmarks.stages import Setup, running_stages
 from benchmarks.workloads import ROWS
 
 # The workloads on which the baselines run too.
-PEER_ROWS = ("uneven", "prompts")
+PEER_ROWS = ("uneven", "prompts", "group")
 # Each baseline is reported at the fastest of these micro-batch sizes.
 PEER_TOKENS = (4608, 8192, 16384)
 
@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--width", type=int, help="Tandem's tokens_per_microbatch")
+    parser.add_argument("--peer-widths", nargs="+", type=int, default=PEER_TOKENS, help="the baselines' micro-batches")
     parser.add_argument("--remat", default="auto", choices=["auto", "full", "matmuls", "none"])
     parser.add_argument("--scale", type=float, default=1, help="multiplies every length, for a CPU")
     parser.add_argument("--shrink", type=int, default=1, help="divides the layers and the vocabulary, for a CPU")
@@ -30,7 +31,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/training_step.jsonl"), metavar="FILE")
     flags = parser.parse_args()
     ours = {"rows": flags.rows, "rounds": flags.rounds, "tokens_per_microbatch": flags.width, "remat": flags.remat}
-    theirs = {"rows": [row for row in flags.rows if row in PEER_ROWS], "rounds": flags.rounds, "sizes": PEER_TOKENS}
+    peer_rows = [row for row in flags.rows if row in PEER_ROWS]
+    theirs = {"rows": peer_rows, "rounds": flags.rounds, "sizes": flags.peer_widths}
     with running_stages(flags.output) as runner:
         setup = Setup({}, flags.scale, runner.scratch, {})
         setup.earlier["device"] = runner.run("device", "benchmarks.device:measure", flags.limit, setup)
@@ -39,7 +41,9 @@ def main() -> None:
             setup = setup._replace(config=PUBLISHED[name] | shrunk)
             results = runner.run(f"{name} tandem", "benchmarks.tandem_step:measure", flags.limit, setup, **ours)
             setup.earlier["tandem"] = results
-            for layout in ("padded", "packed") if theirs["rows"] else ():
+            # In a packed row, transformers' own recurrence would pass its state from one sample to the next.
+            layouts = ["padded"] if "linear_num_key_heads" in setup.config else ["padded", "packed"]
+            for layout in layouts if peer_rows else ():
                 peer = "benchmarks.torch_step:measure"
                 runner.run(f"{name} {layout}", peer, flags.limit, setup, layout=layout, **theirs)
         runner.exit()

@@ -42,6 +42,7 @@ def long_sequences(count: int, scale: float = 1) -> list[Group]:
 ROWS: dict[str, Callable[[float], list[Group]]] = {
     "uneven": lambda scale: uneven_responses(8, scale),
     "prompts": lambda scale: long_prompts(4, scale),
+    "group": lambda scale: long_prompts(1, scale / 4),
     "long": lambda scale: long_sequences(4, scale),
     "tenfold": lambda scale: 10 * uneven_responses(8, scale),
 }

@@ -243,7 +243,8 @@ class Transformer(nnx.Module):
             statistics = []
             for offset, layer in enumerate(period):
                 arrays = {name: next(remaining[name]) for name in weights_of[offset]}
-                run = jax.checkpoint(partial(run_layer, layer), prevent_cse=False, policy=policy)
+                # Without the barrier of `prevent_cse`, XLA would recompute all of a period's layers at the same time.
+                run = jax.checkpoint(partial(run_layer, layer), prevent_cse=scan.period > 1, policy=policy)
                 x, of_layer = run(x, arrays, jax.tree.map(itemgetter(offset), layer_inputs))
                 statistics.append(of_layer)
             return x, _joined(jnp.stack, statistics)
