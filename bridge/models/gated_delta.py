@@ -87,5 +87,5 @@ class GatedDeltaNet(Mixer, frozen=True):
         return Footprint(
             products=work.tokens * work.itemsize * (convolved + values + work.hidden_size),
             other_activations=recurrence,
-            temporary=weights_and_gradients,
+            temporary=recurrence + weights_and_gradients,  # Those arrays have gradients too.
         )

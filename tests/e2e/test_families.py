@@ -19,7 +19,8 @@ PROMPT_LENGTHS = range(67, 87, 2)
 def train(folder, model, *flags):
     write_project(folder, model)
     random = np.random.default_rng(0)
-    rows = ({"prompt": " ".join(random.choice(list("abcdefghijklm"), length))} for length in PROMPT_LENGTHS)
+    prompts = (" ".join(random.choice(list("abcdefghijklm"), length)) for length in PROMPT_LENGTHS)
+    rows = ({"prompt": prompt, "label": 0} for prompt in prompts)
     (folder / "tasks.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     with Command(folder / "log", "run", "config.toml", "--trainer.tokens-per-microbatch", "256", *flags) as command:
         command.finish()

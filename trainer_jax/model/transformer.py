@@ -1,6 +1,6 @@
 """The model of every supported family: an embedding, a scan over the layers, and a head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
@@ -229,8 +229,11 @@ class Transformer(nnx.Module):
         routing = None if batch.experts is None else jnp.moveaxis(batch.experts, 2, 0)
         layer_inputs = jax.tree.map(partial(_by_period, scan), (routing, embeddings))
 
-        def run_layer(layer: Layer, x: Hidden, arrays: Params, own_inputs: Any) -> tuple[Hidden, Statistics]:
-            experts, embedding = own_inputs
+        def run_layer(offset: int, x: Hidden, repeat: Params, layer_inputs: Any) -> tuple[Hidden, Statistics]:
+            layer = period[offset]
+            # Slices that were taken outside this function would be kept for the backward pass: a copy of the model.
+            arrays = {name: _of_layer(in_period[name], part, scan, offset) for name, part in repeat.items()}
+            experts, embedding = jax.tree.map(itemgetter(offset), layer_inputs)
             graphdef, state = nnx.split(layer)
             single = nnx.merge(graphdef, self._gathered_state(state, arrays))
             own_batch = batch._replace(experts=experts)
@@ -238,14 +241,12 @@ class Transformer(nnx.Module):
             return laid_out(x, self.runtime.mesh, "batch", "tokens"), statistics
 
         def run_period(x: Hidden, inputs: tuple[Params, Any]) -> tuple[Hidden, Statistics]:
-            stacks, layer_inputs = inputs
-            remaining = {name: _by_layer(in_period[name], stack) for name, stack in stacks.items()}
+            repeat, layer_inputs = inputs
             statistics = []
-            for offset, layer in enumerate(period):
-                arrays = {name: next(remaining[name]) for name in weights_of[offset]}
+            for offset, weights in enumerate(weights_of):
                 # Without the barrier of `prevent_cse`, XLA would recompute all of a period's layers at the same time.
-                run = jax.checkpoint(partial(run_layer, layer), prevent_cse=scan.period > 1, policy=policy)
-                x, of_layer = run(x, arrays, jax.tree.map(itemgetter(offset), layer_inputs))
+                run = jax.checkpoint(partial(run_layer, offset), prevent_cse=scan.period > 1, policy=policy)
+                x, of_layer = run(x, {name: repeat[name] for name in weights}, layer_inputs)
                 statistics.append(of_layer)
             return x, _joined(jnp.stack, statistics)
 
@@ -311,10 +312,11 @@ def _by_repeat(weight: Weight, scan: Scan) -> Array:
     return part if len(part) == scan.repeats else part.reshape(scan.repeats, -1, *part.shape[1:])
 
 
-def _by_layer(weight: Weight, repeat: Array) -> Iterator[Array]:
-    """Iterate over the layers' slices in one repeat of what `_by_repeat` returns."""
-    is_one_layer = repeat.ndim < len(weight.parameter.shape)
-    return iter([repeat] if is_one_layer else jnp.unstack(repeat))
+def _of_layer(weight: Weight, repeat: Array, scan: Scan, offset: int) -> Array:
+    """Take the layer at `offset` in the period out of one repeat of what `_by_repeat` returns."""
+    if repeat.ndim < len(weight.parameter.shape):
+        return repeat
+    return repeat[sum(scan.first <= number < scan.first + offset for number in weight.parameter.layers)]
 
 
 def _joined(join: Any, statistics: list[Statistics]) -> Statistics:
