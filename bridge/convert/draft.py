@@ -143,7 +143,7 @@ def _sole_matches(options: Mapping[str, list[Candidate]]) -> dict[str, Candidate
 def _narrow(targets: list[Target], fits: Mapping[str, Fits]) -> dict[str, Fits]:
     """Settle the targets that names single out, and take their arrays from the other targets' options."""
     named = {
-        target.pattern: [candidate for candidate in fits[target.pattern] if _suggests(candidate.pattern, target)]
+        target.key: [candidate for candidate in fits[target.key] if _suggests(candidate.pattern, target)]
         for target in targets
     }
     settled = _sole_matches(named)
@@ -197,7 +197,7 @@ def draft_mapping(saved: SavedArrays, targets: list[Target]) -> str:
     saved.check_one_copy([wrapper + key for key in _copies(shapes)])
     candidates = _candidates(shapes, targets)
     fits = {
-        target.pattern: {candidate: axes for candidate in candidates if (axes := _axes_for(target, candidate))}
+        target.key: {candidate: axes for candidate in candidates if (axes := _axes_for(target, candidate))}
         for target in targets
     }
     fits = _narrow(targets, fits)
@@ -209,5 +209,7 @@ def draft_mapping(saved: SavedArrays, targets: list[Target]) -> str:
     if left_over:
         lines += ["# These arrays fit no tensor. Map each, or add it to `ignore` if the model does not use it."]
         lines += [*left_over, "ignore = []", ""]
-    lines += ["[tensors]", *(_rule(target, fits[target.pattern], settled.get(target.pattern)) for target in targets)]
-    return "\n".join(lines)
+    rules: dict[str, str] = {}
+    for target in targets:  # Where a tensor's shape differs between layers, the rule for its first shape serves all.
+        rules.setdefault(target.pattern, _rule(target, fits[target.key], settled.get(target.key)))
+    return "\n".join([*lines, "[tensors]", *rules.values()])

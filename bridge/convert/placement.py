@@ -54,6 +54,11 @@ class Target(NamedTuple):
     sizes: dict[str, int]
 
     @property
+    def key(self) -> str:
+        """A name that no other target has. Two have the same `pattern` if the shape differs between layers."""
+        return self.parameter.name
+
+    @property
     def pattern(self) -> str:
         """HuggingFace's name for the tensors, with `{layer}` and `{expert}` in place of the numbers."""
         return self.parameter.pattern.format(*STACKS.values())

@@ -76,6 +76,8 @@ def config_for(config: Mapping[str, Any], quantization: str | None) -> dict[str,
     model = read_architecture(config)
     quantized = quantized_parameters(model)
     kept = [name for spec in _matrices(model) if spec not in quantized for name in spec.tensors]
+    if model.per_layer_embedding:  # It is the only linear module outside the layers, besides the head.
+        kept.append(f"{model.prefix}per_layer_model_projection")
     # Mixtral's routers have different names in transformers and vLLM, so both names are listed.
     routed = [number for spec in _matrices(model) if spec.name == ROUTER for number in spec.layers]
     kept += [f"{model.prefix}layers.{number}.mlp.gate" for number in routed]
