@@ -15,6 +15,7 @@ from bridge.errors import UserError
 from bridge.hf import mxfp4
 from bridge.hf.expert_layouts import TensorPart, parts_of
 from bridge.hf.fp8 import FP8, SCALES
+from bridge.hf.moonlight_tokenizer import converted_files
 from bridge.hf.tensor_names import architecture_of
 from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
 from bridge.models.names import (
@@ -149,7 +150,8 @@ def is_companion(name: str) -> bool:
 
 def read_companions(folder: Path) -> dict[str, bytes]:
     paths = (path for pattern in COMPANIONS for path in folder.glob(pattern))
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return files | converted_files(folder)
 
 
 def write_companions(folder: Path, files: Mapping[str, bytes]) -> None:

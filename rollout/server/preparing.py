@@ -13,6 +13,7 @@ from bridge.hf.expert_layouts import experts_of
 from bridge.hf.export import write_model
 from bridge.hf.fp8 import config_for, in_fp8
 from bridge.hf.model_folder import INDEX, ModelFolder, read_companions, read_json, write_companions
+from bridge.hf.moonlight_tokenizer import converted_files
 from bridge.hf.tensor_names import has_tower, name_in_memory
 from bridge.models.architecture import is_mxfp4
 
@@ -32,7 +33,7 @@ def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) ->
     sources = {name: tensor.source for name, tensor in stored.items() if ".experts." not in name}
     renamed = any(name != name_in_memory(source, model.config) for name, source in sources.items())
     unpacks = bool(stored) and is_mxfp4(model.config) and not keeps_mxfp4
-    files = _without_suppressed_tokens(model)
+    files = _without_suppressed_tokens(model) | converted_files(model.path)
     if not (quantization or renamed or unpacks):
         with _with_files(model, files) if files else nullcontext(model) as unchanged_weights:
             yield unchanged_weights

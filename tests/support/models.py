@@ -121,7 +121,7 @@ FAMILIES = [
 # Its matrices are whole blocks of FP8, but for those of the dense layer's MLP.
 BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}
 FOR_FP8 = {"glm4-moe-blocks": ("glm4_moe", VARIANTS["glm4-moe"][1] | BLOCKS)}
-HYBRID_BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "linear_key_head_dim": 32}
+HYBRID_BLOCKS = {"moe_intermediate_size": 128, "num_key_value_heads": 4, "linear_key_head_dim": 64}
 HYBRID_BLOCKS |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
 FOR_FP8["qwen3.5-moe-blocks"] = ("qwen3_5_moe_text", HYBRID_EXPERTS | HYBRID_BLOCKS)
 GEMMA_BLOCKS = {"num_key_value_heads": 4, "intermediate_size": 128, "attention_k_eq_v": True}

@@ -45,6 +45,9 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     }
     if has_tower(config):  # No version holds the tower, so vLLM must not build it.
         arguments["language_model_only"] = True
+    # Given both, vLLM would prefer Mistral's own files to those that the trainer reads.
+    if any(model.glob("consolidated*.safetensors")) and any(model.glob("model*.safetensors")):
+        arguments = dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf") | arguments
     if on_cpu:
         return arguments
     check_gpu_dtype(settings, config)

@@ -69,7 +69,12 @@ def trace_loader(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> Plan:
     except RuntimeError as error:
         log.warning("Every version will be reloaded whole, because vLLM cannot plan this model's loading: %s", error)
         return {}
-    return {name: [Destination(*pair) for pair in pairs] for name, pairs in plan.dests.items()}
+    traced = {name: [Destination(*pair) for pair in pairs] for name, pairs in plan.dests.items()}
+    for name, entry in plan.entries.items():
+        # gpt-oss's loader gives this bias to one rank, and zeros of its shape to the others, which need no patch.
+        if name.endswith(".experts.down_proj_bias") and "zeros_like" in (entry.reason or ""):
+            traced[name] = []
+    return traced
 
 
 class StorageWatch(TorchDispatchMode):
