@@ -9,7 +9,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from bridge.process_memory import keep_freed_memory
-from rollout.server.cpu import attention, batch, experts, sampling
+from rollout.server.cpu import attention, batch, experts, latent_attention, sampling
 from rollout.server.cpu.linear import linear
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ KERNELS = {
     "get_scheduler_metadata": attention.group_requests,
     "cpu_attn_reshape_and_cache": attention.write_cache,
     "cpu_attention_with_kv_cache": attention.attend,
+    "mla_decode_kvcache": latent_attention.decode,
     "gather_block_table_cpu": batch.gather_block_table,
     "compute_slot_mapping_cpu": batch.fill_slots,
     "prepare_prefill_inputs_cpu": batch.fill_prefill_tokens,
@@ -99,6 +100,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.model_config is not None and vllm_config.model_config.use_mla:
+            return  # vLLM's cache of latents has blocks of one fixed size.
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = BLOCK_SIZE
         if vllm_config.model_config is not None and vllm_config.model_config.is_hybrid:

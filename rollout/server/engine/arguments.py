@@ -13,6 +13,7 @@ from bridge.hf.expert_layouts import experts_of
 from bridge.hf.model_folder import CONFIG, ModelFolder, read_json
 from bridge.hf.tensor_names import has_tower
 from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
+from bridge.models.names import adapted_modules
 from rollout.server.gpu.dtypes import check_gpu_dtype
 from rollout.server.gpu.limits import memory_limits
 from rollout.server.plugin import TRANSFER_BACKEND
@@ -20,6 +21,8 @@ from rollout.server.settings import EngineSettings, ServeSettings
 
 CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2 * 2**30}
 ACCELERATOR_ARGUMENTS = {"dtype": "bfloat16"}
+# vLLM's own names for the modules in which it fuses several of a token mixer's projections.
+FUSED_MIXER_MODULES = ("qkv_proj", "in_proj_qkvz", "in_proj_ba")
 # vLLM adds these parameters to each attention layer of an FP8 model. No version has them, so a sleep must keep them.
 FP8_ATTENTION_SCALES = ["*.[qkv]_scale", "*.prob_scale"]
 
@@ -71,6 +74,7 @@ def _defaults(config: dict[str, Any], settings: EngineSettings, on_cpu: bool) ->
     arguments: dict[str, Any] = {
         **(CPU_ARGUMENTS if on_cpu else ACCELERATOR_ARGUMENTS),
         "disable_log_stats": True,
+        "mamba_ssm_cache_dtype": "float32",  # The trainer keeps a recurrent layer's state in float32 too.
         "max_model_len": -1,  # The model's own context length, or as much of it as the cache holds.
     }
     if has_experts and not is_mxfp4(config):  # Some of vLLM's MXFP4 kernels cannot report the routing.
@@ -80,7 +84,7 @@ def _defaults(config: dict[str, Any], settings: EngineSettings, on_cpu: bool) ->
         # vLLM accepts only certain ranks.
         arguments["max_lora_rank"] = min(rank for rank in get_args(MaxLoRARanks) if rank >= settings.max_lora_rank)
         if has_experts:
-            arguments["lora_target_modules"] = ["qkv_proj", "o_proj"]
+            arguments["lora_target_modules"] = [*FUSED_MIXER_MODULES, *adapted_modules(read_architecture(config))]
     if settings.colocate and not on_cpu:
         arguments["enable_sleep_mode"] = True
     if settings.colocate and fp8_block(config):

@@ -159,5 +159,7 @@ def test_vllm_reads_a_gpus_arguments_as_cuda_graphs_prefix_caching_and_a_float32
 def test_a_mixture_reports_its_routing_and_leaves_its_experts_without_adapters(tiny):
     settings = EngineSettings(max_lora_rank=4)
     sparse, dense = (AsyncEngineArgs(**engine_arguments(tiny(v), settings, False)) for v in ("mixtral", "qwen3"))
-    assert (sparse.enable_return_routed_experts, sparse.lora_target_modules) == (True, ["qkv_proj", "o_proj"])
+    assert sparse.enable_return_routed_experts
+    assert {"qkv_proj", "o_proj"} <= set(sparse.lora_target_modules)
+    assert {"experts", "gate", "gate_up_proj", "down_proj"}.isdisjoint(sparse.lora_target_modules)
     assert (bool(dense.enable_return_routed_experts), dense.lora_target_modules) == (False, None)
