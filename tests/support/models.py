@@ -70,6 +70,7 @@ VARIANTS = {
     "gpt-oss": (
         "gpt_oss",
         {"head_dim": 32, "sliding_window": 11, "num_local_experts": 8, "num_experts_per_tok": 3}
+        | {"hidden_size": 96, "intermediate_size": 64}
         | {"rope_parameters": YARN | ORIGINAL | {"beta_fast": 8.0, "beta_slow": 1.0, "truncate": False}},
     ),
     "mixtral": ("mixtral", {"num_local_experts": 4}),

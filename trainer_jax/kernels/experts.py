@@ -143,7 +143,7 @@ def _on_device(grouped_mlp: GroupedMLP, x: Array, chosen: Array, gates: Array, w
     shape = x.shape
     per_token = chosen.shape[-1]
     local_experts = len(weights.down)
-    weights = weights._make(map(partial(_gather_embed, compute=x.dtype), weights, weights.axes()))
+    weights = type(weights)(*map(partial(_gather_embed, compute=x.dtype), weights, weights.axes()))
     x, chosen, gates = _pooled(x), _pooled(chosen), _pooled(gates)
 
     # Number this device's experts from zero. The pairs of all other experts sort last.
@@ -185,7 +185,8 @@ def run_experts(
 ) -> Float[Array, "rows tokens embed"]:
     """Sum the outputs of each token's chosen experts, weighted by their gates. A negative expert number is skipped."""
     of_tokens = sharding(mesh, "batch", "tokens").spec
-    of_weights = weights._make(sharding(mesh, *axes).spec for axes in weights.axes())
+    specs = [sharding(mesh, *axes).spec for axes in weights.axes()]
+    of_weights = jax.tree.unflatten(jax.tree.structure(weights), specs)
     on_devices = jax.shard_map(
         partial(_on_device, grouped_mlp),
         mesh=mesh,

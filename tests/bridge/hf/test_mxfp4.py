@@ -68,7 +68,7 @@ def test_a_servers_copy_has_the_digest_by_which_the_trainer_knows_its_base(packe
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda scales: {f"{DOWN}_scales": scales[:, :, :2].copy()}, f"{DOWN} is not valid MXFP4"),
+        (lambda scales: {f"{DOWN}_scales": scales[:, :, :1].copy()}, f"{DOWN} is not valid MXFP4"),
         (lambda scales: {f"{DOWN}_scales": scales.astype(np.float32)}, "not valid MXFP4.* in U8 and F32"),
         (lambda scales: {}, f"{DOWN}_blocks"),
     ],
