@@ -192,9 +192,13 @@ def _check_supported(config: Config, family: Family) -> None:
     is_readable, readable = (is_mxfp4, "mxfp4") if family.mxfp4 else (fp8_block, "fp8 with a weight_block_size")
     if config.get("quantization_config") and not is_readable(config):
         raise unsupported("quantization_config", config["quantization_config"], readable)
-    for layer_type in config.get("layer_types") or ():
+    layer_types = config.get("layer_types") or ()
+    for layer_type in layer_types:
         if layer_type not in family.layer_types:
             raise unsupported("layer_types", layer_type, ", ".join(family.layer_types))
+    layers = config.get("num_hidden_layers")
+    if len(family.layer_types) > 1 and isinstance(layers, int) and 0 < len(layer_types) < layers:
+        raise UserError(f"The model's config has {layers} layers, but only {len(layer_types)} layer_types.")
 
 
 def _with_defaults(config: Config, family: Family) -> dict[str, Any]:

@@ -65,7 +65,10 @@ VARIANTS = {
     ),
     "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_EXPERTS),
     "qwen3.5-text": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
-    "qwen3-next": ("qwen3_next", HYBRID_EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3-next": (
+        "qwen3_next",
+        HYBRID_EXPERTS | {"mlp_only_layers": [0], "linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    ),
     "glm4": ("glm4", {"head_dim": 32, "pad_token_id": None, "intermediate_size": 128}),
     "gpt-oss": (
         "gpt_oss",

@@ -16,6 +16,7 @@ from trainer_jax.kernels.delta_rule import Chunks, gated_delta_rule, plan_chunks
 from trainer_jax.model.linear import Hidden, Linear, RMSNorm
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
+from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import laid_out
 
 ByHead = Float[Array, "rows tokens key_heads features"]
@@ -74,11 +75,13 @@ class GatedDelta(nnx.Module):
 
     def __call__(self, x: Hidden, sequences: Sequences) -> Hidden:
         spec, mesh = self.spec, sequences.mesh
-        query, key, value, z, b, a = self._project(x)
+        query, key, value, z, b, a = (laid_out(each, mesh, "batch", "tokens", "heads") for each in self._project(x))
         # The recurrence needs whole rows, so the devices of the context axis divide the heads instead of the tokens.
+        # If there are too few heads for that, each of them computes all.
+        divides = spec.linear_num_key_heads % MeshShape(**mesh.shape).parts("recurrent_heads") == 0
+        heads = "recurrent_heads" if divides else "heads"
         query, key, value, b, a = (
-            laid_out(each, mesh, "batch", None, "recurrent_heads").astype(jnp.float32)
-            for each in (query, key, value, b, a)
+            laid_out(each, mesh, "batch", None, heads).astype(jnp.float32) for each in (query, key, value, b, a)
         )
         taps = jnp.split(self.convolution[...], [spec.key_features, 2 * spec.key_features])
         query, key, value = (

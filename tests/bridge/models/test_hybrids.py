@@ -26,7 +26,10 @@ TEXT = {name: value for name, value in PUBLISHED["Qwen3.5-35B-A3B"].items() if v
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next"])
 def test_a_published_size_has_the_layers_and_parameters_of_transformers(family):
-    config = TEXT | {"model_type": family, "rope_parameters": ROPE if family == "qwen3_next" else TEXT["rope_parameters"]}
+    config = TEXT | {
+        "model_type": family,
+        "rope_parameters": ROPE if family == "qwen3_next" else TEXT["rope_parameters"],
+    }
     ours = read_architecture(config)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))

@@ -82,6 +82,16 @@ def test_the_gradient_on_a_mesh_matches_transformers(tiny, make_trainer, expecte
 
 
 @pytest.mark.parametrize("variant", REPEATS)
+def test_in_bfloat16_the_gradient_is_close_to_that_of_transformers(tiny, make_trainer, expected, variant):
+    """An accelerator computes so. Rounding clips a few more or fewer tokens, and sends a few to other experts."""
+    samples, _, theirs = expected(variant)
+    totals = policy_gradient(make_trainer(variant, compute="bfloat16", tokens_per_microbatch=WIDTH), samples)
+    ours = as_in_transformers(totals.gradient, tiny(variant))
+    ours, theirs = (np.concatenate([each[name].ravel() for name in theirs]) for each in (ours, theirs))
+    assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("variant", REPEATS)
 def test_a_trained_adapter_has_the_gradient_that_it_has_in_peft(tiny, make_trainer, expected, variant, tmp_path):
     samples, *_ = expected(variant)
     trainer = make_trainer(variant, lora={"rank": 2, "alpha": 4}, learning_rate=1e-2, tokens_per_microbatch=WIDTH)

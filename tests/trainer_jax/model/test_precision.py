@@ -9,6 +9,7 @@ import pytest
 
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
+from bridge.models.layer_kind import Norm
 from trainer_jax.engine.engine import Engine
 from trainer_jax.engine.gradient import Loss
 from trainer_jax.engine.memory import GIB, Budget
@@ -36,7 +37,7 @@ def test_gradients_of_a_norm_a_bias_and_a_matrix_are_float32_sums_over_many_bflo
     params = {name: in_bfloat16(random.normal(size=shape)).astype("float32") for name, shape in shapes.items()}
 
     def layers(params):
-        return RMSNorm(params, "norm", 0)(x), Linear(params, "linear")(x)
+        return RMSNorm(params, "norm", Norm(0))(x), Linear(params, "linear")(x)
 
     outputs, backward = jax.vjp(layers, params)
     [found], x, given = backward((given, given)), x.astype(float), given.astype(float)

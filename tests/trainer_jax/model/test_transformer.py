@@ -122,9 +122,13 @@ def test_alternating_dense_and_sparse_layers_have_the_gradient_of_transformers(t
     np.testing.assert_array_equal(load, [np.bincount(chosen[:, layer].ravel(), minlength=8) for layer in (2, 5)])
 
 
-def test_the_program_does_not_grow_with_depth_when_kinds_of_layer_alternate(tiny):
+@pytest.mark.parametrize(
+    ("variant", "fields"),
+    [(PERIODIC, {"decoder_sparse_step": 2}), ("qwen3.5-moe", {"layer_types": None, "full_attention_interval": 2})],
+)
+def test_the_program_does_not_grow_with_depth_when_kinds_of_layer_alternate(tiny, variant, fields):
     def products(depth):
-        config = ModelFolder(tiny(PERIODIC)).config | {"decoder_sparse_step": 2, "num_hidden_layers": depth}
+        config = ModelFolder(tiny(variant)).config | fields | {"num_hidden_layers": depth}
         model = Transformer(read_architecture(config), runtime_on(), EVERYTHING)
         batch = one_row(model.architecture, np.arange(8))
         graphdef, *states = model.split()
