@@ -41,6 +41,7 @@ SERVERS = {
     "adapting": ("llama", free_address, ["--max-lora-rank", "4"]),
     "fp8": ("glm4-moe-blocks", free_address, ["--quantization", "fp8"]),
     "draining": ("qwen2", free_address, ["--drain", "--tensor-parallel-size", "2"]),
+    "gpt-oss": ("gpt-oss", free_address, ["--tensor-parallel-size", "2"]),
     # As on a GPU: the weights stay in bfloat16, and only the head computes in float32.
     "bfloat16": ("qwen3-moe", free_address, ["--engine-args", json.dumps(ENGINE_ARGS | {"dtype": "bfloat16"})]),
 }
