@@ -92,7 +92,7 @@ def test_several_turns_through_a_buffer_have_no_gap_and_two_hosts_replay_them(se
     )
     assert [line["trained_tokens"] for line in lines] == [32 * 20] * 4
     assert max(line["logprob_gap"] for line in lines) < 1e-3
-    assert min(line["sync_bytes"] for line in lines) > 0
+    assert all(line["grad_norm"] > 0 and line["staleness"] == 0 for line in lines)
 
     reference, differing = models.reference(served.model), 0
     for sample in read_samples(tmp_path / "run" / "rollouts" / "1.jsonl"):
