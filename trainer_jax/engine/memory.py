@@ -206,6 +206,8 @@ def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int
     """Estimate what a layer keeps until the backward pass, and what it needs while its backward pass runs."""
     parts = [part.footprint(work) for part in layer.parts]
     products = sum(part.products for part in parts)
+    if layer.output_norms:  # The norm after the MLP needs the MLP's last product, which otherwise is not kept.
+        products += work.tokens * work.hidden_size * work.itemsize
     # The norms work in float32, and elementwise operations make about two more arrays for each product.
     norms = 6 * work.tokens * work.hidden_size * 4
     all_activations = 3 * products + norms + sum(part.other_activations for part in parts)
