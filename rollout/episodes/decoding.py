@@ -7,13 +7,19 @@ from typing import Any
 from tokenizers.models import BPE
 
 from rollout.sample import DecodedResponse, Sample
+from rollout.templating.thought_tokens import decode_with_think_tags, markup_tokens
 
 # The event loop's default executor will not do, because a plugin may keep its threads busy.
 _thread = ThreadPoolExecutor(1, "decode")
 
 
 async def decode(tokenizer: Any, tokens: list[int]) -> str:
-    """Return what `tokenizer.decode` would without special tokens, but off the event loop where possible."""
+    """Return what `tokenizer.decode` would without special tokens, but off the event loop where possible.
+
+    Special tokens that mark reasoning become <think> and </think>.
+    """
+    if markup_tokens(tokenizer):
+        return await asyncio.wrap_future(_thread.submit(decode_with_think_tags, tokenizer, tokens))
     backend: Any = getattr(tokenizer, "backend_tokenizer", None)
     # For other kinds of tokenizer than BPE, transformers may post-process the backend's text.
     if not isinstance(getattr(backend, "model", None), BPE):

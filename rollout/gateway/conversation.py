@@ -58,6 +58,8 @@ class Conversation:
         self._args = args
         self._chat_format = chat_format
         self._params = {"temperature": args.temperature, **sampling_params}
+        if stop_tokens := chat_format.template.stop_tokens:
+            self._params["stop_token_ids"] = [*(self._params.get("stop_token_ids") or ()), *stop_tokens]
         self._context_variables = contextvars.copy_context()
         self._generating: set[asyncio.Task[None]] = set()  # One task for each reply that is under way.
         self._tokens_left = args.max_episode_tokens or UNLIMITED

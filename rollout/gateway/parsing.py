@@ -13,8 +13,9 @@ from transformers.utils.chat_parsing import ResponseParser
 from bridge.errors import UserError, suggestion
 from rollout.gateway.messages import Chat, Json, ReplyPart, as_message, function_tool
 from rollout.gateway.template import PROBE_CALL, Template
-from rollout.gateway.tool_call_formats import CALLS, FORMATS, calls_field, with_calls
+from rollout.gateway.tool_call_formats import CALLS, FORMATS, calls_field, gemma_arguments, with_calls
 from rollout.templating.checks import PROBE_TOOL
+from rollout.templating.rewrites import SHORT_ID
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +58,26 @@ def _parts(events: Iterable[Json], tools: Sequence[Json] = ()) -> Iterator[Reply
         elif event["type"] == "region_close" and event["field"] == CALLS:
             calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
             for call in calls:
-                yield _call_part(call["function"], schemas)
+                yield _call_part(call, schemas)
 
 
-def _call_part(function: Json, schemas: dict[str, Json]) -> ReplyPart:
+def _call_part(call: Json, schemas: dict[str, Json]) -> ReplyPart:
+    function = call["function"]
     name = function["name"]
     arguments = function["arguments"] if len(function) > 1 else {}
+    if "gemma_arguments" in call:
+        arguments = gemma_arguments(call["gemma_arguments"])
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("A call needs a name, and an object of arguments.")
     properties = schemas.get(name, {})
     arguments = {key: _python_literal(value, properties.get(key)) for key, value in arguments.items()}
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     (name + text).encode()  # Raises for half a surrogate pair, which JSON can express but no request may contain.
-    return ReplyPart("call", text, name)
+    part = ReplyPart("call", text, name)
+    # Mistral's models choose an id, and expect it back with the result. Ours stays unique, and ends with theirs.
+    if isinstance(call.get("id"), str) and SHORT_ID.fullmatch(call["id"]):
+        part.id += f"_{call['id']}"
+    return part
 
 
 def _with_types(tool: Json) -> Json:
@@ -147,7 +155,7 @@ def choose_format(name: str, tokenizer: Any, template: Template) -> Json:
         raise UserError(f"gateway.tool_parser must be {', '.join(known)} or a .json file.{suggestion(name, known)}")
     if from_tokenizer := getattr(tokenizer, "response_template", None):
         return from_tokenizer
-    if template.cannot_write_calls():
+    if template.has_no_form_for_calls():
         log.warning(
             "The chat template lists tools but cannot write a call, so calls are read as hermes. "
             "Set gateway.tool_parser if the model writes them otherwise."

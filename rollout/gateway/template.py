@@ -17,6 +17,8 @@ from rollout.templating.messages import Dialogue, PromptError
 # This marker stands in for a message's text, to reveal what the template puts around it.
 MARK = new_id("mark")
 PROBE_CALL = Call("probe_tool", {"word": "probe"}, "probe1234")
+PROBE_QUESTION = Message("user", "Probe.")
+PROBE_RESULT = Message("tool", new_id("result"), call_id=PROBE_CALL.id)
 
 
 def _as_dicts(messages: Sequence[Message]) -> list[Json]:
@@ -37,6 +39,12 @@ def _as_dicts(messages: Sequence[Message]) -> list[Json]:
     return dicts
 
 
+def _with_marked_call(message: Message) -> Message:
+    """Put the marker in place of the arguments of the message's last call."""
+    *earlier, last = message.calls
+    return replace(message, calls=(*earlier, replace(last, arguments={"word": MARK})))
+
+
 class Template:
     """The model's chat template, applied to the gateway's chats.
 
@@ -54,10 +62,33 @@ class Template:
         self._mark = tokenizer.convert_tokens_to_ids(MARK)
         self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self._template = ChatTemplate(tokenizer, variables)
-        self._after_last_reply: list[int] = []
+        self._shows_results_without_calls = self._probe_result_without_call()
+        self._after_last_reply = self._tokens_at_end(Message("assistant", MARK))
+        after_call = self._tokens_at_end(_with_marked_call(Message("assistant", calls=(PROBE_CALL,))))
+        self._call_closing: list[int] | None = None  # The tokens between a call's last argument and the turn's end.
+        self.stop_tokens: list[int] = []
+        """The token that ends a call, if it is not the one that ends other replies. A model's config may lack it."""
+        specials = [index for index, token in enumerate(after_call) if token in self._special]
+        if specials and self._special.intersection(self._after_last_reply):
+            self._call_closing = after_call[: specials[-1]]
+            self.stop_tokens = list({after_call[specials[-1]]}.difference(self._after_last_reply))
+
+    def _probe_result_without_call(self) -> bool:
+        """Return whether the template still shows a tool's result if the reply before it loses its call."""
+        reply = Message("assistant", MARK, calls=(PROBE_CALL,))
         with suppress(PromptError):
-            answered = self._closed(Chat([Message("user", "Probe."), Message("assistant", MARK)]))
-            self._after_last_reply = self._tokens_after_mark(answered, self._template.plan(answered)) or []
+            called = self._read(Chat([PROBE_QUESTION, reply, PROBE_RESULT], [PROBE_TOOL]))
+            uncalled = self._read(Chat([PROBE_QUESTION, replace(reply, calls=()), PROBE_RESULT], [PROBE_TOOL]))
+            return PROBE_RESULT.content in self._template.text(uncalled, self._template.plan(called))
+        return False
+
+    def _tokens_at_end(self, marked_reply: Message) -> list[int]:
+        """Return the tokens after the marker, in a chat that ends with this reply."""
+        with suppress(PromptError):
+            tools = [PROBE_TOOL] if marked_reply.calls else []
+            answered = self._closed(Chat([PROBE_QUESTION, marked_reply], tools))
+            return self._tokens_after_mark(answered, self._template.plan(answered)) or []
+        return []
 
     def _read(self, chat: Chat) -> Dialogue:
         return self._template.read(_as_dicts(chat.messages), chat.tools, chat.prefilled)
@@ -91,15 +122,31 @@ class Template:
         def with_reply(stand_in: Message) -> Dialogue:
             return self._read(replace(chat, messages=[*before, stand_in, *after]))
 
+        def shows(stand_in: Message) -> bool:
+            return MARK in self._template.text(with_reply(stand_in), plan)
+
         with suppress(PromptError):
-            thinking = replace(message, reasoning=MARK)
-            if message.reasoning.strip() and MARK not in self._template.text(with_reply(thinking), plan):
+            if message.reasoning.strip() and not shows(replace(message, reasoning=MARK)):
                 return None
-            marked = with_reply(Message("assistant", MARK))
-            start, found, rest = self._template.text(marked, plan).partition(MARK)
-            if found and text.endswith(rest) and message.content.strip() in text[len(start) : len(text) - len(rest)]:
-                return self._tokens_after_mark(marked, plan)
+            if self._shows_results_without_calls or not message.calls:
+                marked = with_reply(Message("assistant", MARK))
+                start, found, rest = self._template.text(marked, plan).partition(MARK)
+                reply = text[len(start) : len(text) - len(rest)]
+                if found and text.endswith(rest) and message.content.strip() in reply:
+                    return self._tokens_after_mark(marked, plan)
+            # Some templates write a result according to its call, so the calls must stay in the stand-in.
+            if message.calls and (not message.content.strip() or shows(replace(message, content=MARK))):
+                return self._tokens_after_calls(with_reply(_with_marked_call(message)), plan)
         return None
+
+    def _tokens_after_calls(self, marked: Dialogue, plan: Plan) -> list[int] | None:
+        """Return the tokens that follow the call that holds the marker, starting with the one that ends its turn."""
+        closing = self._call_closing
+        tokens = self._tokens_after_mark(marked, plan)
+        if closing is None or tokens is None or tokens[: len(closing)] != closing:
+            return None
+        rest = tokens[len(closing) :]
+        return rest if self._special.intersection(rest[:1]) else None
 
     def replaced_by_stop(self, stop_token: int, after: list[int]) -> int | None:
         """Count the tokens at the start of `after` that end the turn. The model's `stop_token` replaces them.
@@ -128,8 +175,9 @@ class Template:
             return self._template.render(self._probe_dialogue()).partition(MARK)[2]
         return ""
 
-    def cannot_write_calls(self) -> bool:
-        """Return whether the template lists tools, but has no way to write a call of one."""
+    def has_no_form_for_calls(self) -> bool:
+        """Return whether the template lists tools, but neither writes a call nor asks for one in the Hermes form."""
         with suppress(PromptError):
-            return rewrites.calls_as_text in self._template.plan(self._probe_dialogue())
+            asks_for_hermes = "<tool_call>" in self.text(Chat([PROBE_QUESTION], [PROBE_TOOL]))
+            return rewrites.calls_as_text in self._template.plan(self._probe_dialogue()) and not asks_for_hermes
         return False

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from rollout.templating import rewrites
@@ -28,6 +28,7 @@ from rollout.templating.rewrites import Rewrite
 Plan = tuple[Rewrite, ...]
 
 CACHED_PLANS = 1024
+DEEPSEEK_CALL = "<\uff5ctool\u2581call\u2581begin\uff5c>"
 
 
 def _calling(*numbers: int) -> Json:
@@ -76,6 +77,8 @@ class ChatTemplate:
         templates = tokenizer.chat_template
         source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._template_roles = frozenset(re.findall(r"""role["'\]]*\s*[=!]=\s*["'](\w+)""", source))
+        reads_thinking_parts = re.search(r"""type["'\]]*\s*==\s*["']thinking""", source)
+        self._reasoning_is_a_part = bool(reads_thinking_parts) and "reasoning_content" not in source
         self._text_check = TextCheck(source)
         self._plan_for_outline = lru_cache(CACHED_PLANS)(self._choose_plan)
 
@@ -124,6 +127,10 @@ class ChatTemplate:
         try:
             for rewrite in plan:
                 dialogue = rewrite(dialogue)
+            if any("tool_calls" in message for message in dialogue.messages) and self._moves_text_after_results:
+                dialogue = rewrites.text_before_answered_calls(dialogue)
+            if self._reasoning_is_a_part:
+                dialogue = rewrites.reasoning_as_part(dialogue)
             options["tools"] = dialogue.tools or None
             options["add_generation_prompt"] = dialogue.ending == "new_turn"
             options["continue_final_message"] = dialogue.ending == "continued"
@@ -156,8 +163,37 @@ class ChatTemplate:
         plan: Plan = ()
         for rewrite, probe in PROBES:
             if self._problem(probe, plan) and not self._problem(probe, (rewrite, *plan)):
-                plan = (rewrite, *plan)
+                example = self._own_example_call(plan) if rewrite is rewrites.tools_as_text else None
+                plan = (partial(rewrites.tools_in_system, example) if example else rewrite, *plan)
         return plan
+
+    def _own_example_call(self, plan: Plan) -> str | None:
+        """Return a call as DeepSeek's templates write it, or None for any other template.
+
+        They leave it to the system message to list the tools. The earliest ones garble a second round of calls, so they
+        give None too.
+        """
+        first_round = [USER, _calling(1), tool_result(1)]
+        example = {"type": "function", "function": rewrites.EXAMPLE_FUNCTION}
+        with suppress(PromptError):
+            two_rounds = self.text(_probe(*first_round, _calling(2), tool_result(2)), plan)
+            if DEEPSEEK_CALL in two_rounds and two_rounds.startswith(self.text(_probe(*first_round), plan)):
+                answered = _probe(USER, ASSISTANT, ending="closed")
+                question, answer = answered.messages
+                before, _, after = self.text(answered, plan).partition(answer["content"])
+                called = answered._replace(messages=[question, _calling() | {"tool_calls": [example]}])
+                return self.text(called, plan).removeprefix(before).removesuffix(after)
+        return None
+
+    @cached_property
+    def _moves_text_after_results(self) -> bool:
+        """Whether the template shows the text that led up to a call after its result. Gemma 4's then ends the turn."""
+        probe = _probe(USER, _calling(1) | ASSISTANT, tool_result(1))
+        _, reply, result = (message["content"] for message in probe.messages)
+        with suppress(Exception):  # A template is a program, and may raise anything.
+            text = self._tokenizer.apply_chat_template(probe.messages, **{**self._variables, "tokenize": False})
+            return reply in text.partition(result)[2]
+        return False
 
     @cached_property
     def _renders_reasoning(self) -> bool:

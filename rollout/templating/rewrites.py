@@ -4,6 +4,7 @@ Every rewrite keeps all of the text, and does not change a dialogue that lacks t
 """
 
 import json
+import re
 from collections.abc import Callable
 from itertools import groupby
 
@@ -17,9 +18,10 @@ TOOLS_NOTE = """You can call these functions:
 {tools}
 
 To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+{example}"""
+EXAMPLE_FUNCTION = {"name": "the function's name", "arguments": {"a parameter": "its value"}}
+# The only form of a call's id that Mistral's templates take.
+SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def _json(value: object) -> str:
@@ -59,6 +61,17 @@ def reasoning_in_text(message: Json) -> list[Json]:
     return [_without(message, *REASONING_KEYS) | {"content": text}]
 
 
+@_each_message
+def reasoning_as_part(message: Json) -> list[Json]:
+    """Make reasoning the first part of the content, which is where the templates of Mistral's reasoning models look."""
+    if not message.get("reasoning_content"):
+        return [message]
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return [_without(message, *REASONING_KEYS) | {"content": [thought, *parts]}]
+
+
 def merge_turns(dialogue: Dialogue) -> Dialogue:
     """Join consecutive messages of one role, for a template whose roles must alternate."""
     merged: list[Json] = []
@@ -96,10 +109,11 @@ def one_system(dialogue: Dialogue) -> Dialogue:
 
 @_each_message
 def short_call_ids(message: Json) -> list[Json]:
-    """Hash each call's id to nine characters, which is the only length that Mistral's templates take."""
+    """Shorten each call's id for Mistral's templates: to what follows its last underscore, or else to a hash."""
 
     def short(identifier: object) -> str:
-        return xxh3_64_hexdigest(str(identifier).encode())[:9]
+        ending = str(identifier).rpartition("_")[2]
+        return ending if SHORT_ID.fullmatch(ending) else xxh3_64_hexdigest(str(identifier).encode())[:9]
 
     if message["role"] == "tool":
         return [message | {"tool_call_id": short(message.get("tool_call_id"))}]
@@ -137,6 +151,12 @@ def text_before_calls(message: Json) -> list[Json]:
     return [_without(message, "tool_calls"), calls]
 
 
+def text_before_answered_calls(dialogue: Dialogue) -> Dialogue:
+    """Do as `text_before_calls`, except in the last message, whose calls have no results yet."""
+    earlier = text_before_calls(dialogue._replace(messages=dialogue.messages[:-1]))
+    return dialogue._replace(messages=earlier.messages + dialogue.messages[-1:])
+
+
 @_each_message
 def one_call_per_turn(message: Json) -> list[Json]:
     """Give each tool call its own turn, for a template that renders only one call in a message."""
@@ -157,6 +177,10 @@ def reply_after_results(dialogue: Dialogue) -> Dialogue:
     return dialogue._replace(messages=messages)
 
 
+def _hermes_call(function: Json) -> str:
+    return f"<tool_call>\n{_json(function)}\n</tool_call>"
+
+
 def calls_as_text(dialogue: Dialogue) -> Dialogue:
     """Write calls and their results as plain text, in the Hermes convention."""
     messages = []
@@ -166,18 +190,23 @@ def calls_as_text(dialogue: Dialogue) -> Dialogue:
             messages.append({"role": "user", "content": "\n".join(results)})
             continue
         for message in run:
-            calls = (f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ()))
+            calls = (_hermes_call(call["function"]) for call in message.get("tool_calls", ()))
             text = "\n".join(filter(None, [message["content"], *calls]))
             messages.append(_without(message, "tool_calls") | {"content": text})
     return dialogue._replace(messages=messages)
 
 
-def tools_as_text(dialogue: Dialogue) -> Dialogue:
-    """List the tools in the system message and teach the Hermes convention, for a template that ignores tools."""
+def tools_in_system(example: str, dialogue: Dialogue) -> Dialogue:
+    """List the tools in the system message with an `example` of a call, for a template that ignores tools."""
     if not dialogue.tools:
         return dialogue
-    note = TOOLS_NOTE.format(tools="\n".join(_json(function_of(tool)) for tool in dialogue.tools))
-    first, *later = calls_as_text(dialogue).messages
+    note = TOOLS_NOTE.format(tools="\n".join(_json(function_of(tool)) for tool in dialogue.tools), example=example)
+    first, *later = dialogue.messages
     if first["role"] == "system":
         return dialogue._replace(messages=[first | {"content": f"{first['content']}\n\n{note}"}, *later], tools=[])
     return dialogue._replace(messages=[{"role": "system", "content": note}, first, *later], tools=[])
+
+
+def tools_as_text(dialogue: Dialogue) -> Dialogue:
+    """List the tools in the system message and use the Hermes convention, for a template that knows no tools."""
+    return tools_in_system(_hermes_call(EXAMPLE_FUNCTION), calls_as_text(dialogue)) if dialogue.tools else dialogue

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from rollout.sample import Sample
+from rollout.templating.thought_tokens import decode_with_think_tags, markup_tokens
 
 # The tag that opens a thought, and the tag that closes it.
 TAGS = {
@@ -69,13 +70,17 @@ def _vocabulary(tokenizer: Any) -> _Vocabulary:
     if tokenizer not in _vocabularies:
         added = tokenizer.added_tokens_decoder
         tags = {number for number, token in added.items() if token.content in _ALL_TAGS}
+        # gpt-oss's <|start|> is markup within a reply, but it also starts each turn.
+        tags.update(number for number, name in markup_tokens(tokenizer).items() if name != "<|start|>")
         others = frozenset(number for number in added.keys() - tags if added[number].content.strip())
         _vocabularies[tokenizer] = _Vocabulary(others, any(added[number].special for number in tags))
     return _vocabularies[tokenizer]
 
 
-def _decode(tokenizer: Any, tokens: Sequence[int], special: bool) -> str:
-    return tokenizer.decode(tokens, skip_special_tokens=not special)
+def _decode_with_tags(tokenizer: Any, tokens: Sequence[int]) -> str:
+    if markup_tokens(tokenizer):
+        return decode_with_think_tags(tokenizer, tokens)
+    return tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 def _last_turn(sample: Sample, tokenizer: Any) -> str:
@@ -85,7 +90,7 @@ def _last_turn(sample: Sample, tokenizer: Any) -> str:
         turn_tokens = _vocabulary(tokenizer).turn_tokens
         while start and sample.tokens[start - 1] not in turn_tokens:
             start -= 1
-        return _decode(tokenizer, sample.tokens[start:end], special=True)
+        return _decode_with_tags(tokenizer, sample.tokens[start:end])
     if isinstance(sample.prompt, str):
         return sample.prompt
     last = sample.prompt[-1] if sample.prompt else {}
@@ -118,10 +123,11 @@ def final_reply(sample: Sample, tokenizer: Any, needs_thought: bool = False) -> 
 def _read_tokens(sample: Sample, tokenizer: Any, before: Reply) -> Reply:
     """Look for tags in the tokens. The text lacks them if they are special, or if the gateway removed the thought."""
     tokens = sample.tokens[-sample.response_length :]
-    reply = _read(_decode(tokenizer, tokens, special=True), before)
+    reply = _read(_decode_with_tags(tokenizer, tokens), before)
     if reply.closing_tag:
         return reply
-    if not reply.has_thought or sample.response != _decode(tokenizer, tokens, special=False):
+    plainly_decoded = (tokenizer.decode(tokens, skip_special_tokens=skip) for skip in (True, False))
+    if not reply.has_thought or sample.response not in plainly_decoded:
         return reply._replace(text=sample.response)
     specials = [token.content for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special]
     text = reply.text

@@ -59,7 +59,7 @@ def test_several_system_messages_reach_a_template_that_takes_one():
 
 def test_a_template_whose_calls_no_parser_reads_draws_a_warning(caplog):
     with caplog.at_level(logging.WARNING):
-        chosen("auto", "gptoss")
+        chosen("auto", "lfm2_2_5")
     assert "Set gateway.tool_parser" in caplog.text
 
 
