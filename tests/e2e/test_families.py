@@ -8,6 +8,7 @@ from jax.nn import softmax
 
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
+from bridge.models.gated_delta import GatedDeltaNet
 from tests.support import models
 from tests.support.processes import Command, assert_learnt, read_lines, write_project
 from tests.support.tiers import repeat
@@ -34,13 +35,16 @@ def digit_probability(folder, prompt):
 
 @pytest.mark.parametrize("variant", [models.FAMILIES[0], *map(repeat, models.FAMILIES[1:])])
 def test_the_family_learns(tiny, tmp_path, variant):
-    run = train(tmp_path, tiny(variant))
-    assert_learnt(run)
-    if read_architecture(ModelFolder(tiny(variant)).config).experts:
+    architecture = read_architecture(ModelFolder(tiny(variant)).config)
+    # The random hybrids learn this task about half as fast as the others.
+    steps = 32 if any(isinstance(layer.mixer, GatedDeltaNet) for layer in architecture.layers) else 16
+    run = train(tmp_path, tiny(variant), "--trainer.steps", str(steps))
+    assert_learnt(run, steps)
+    if architecture.experts:
         assert all(line["routing_replayed"] == 1 for line in read_lines(run / "metrics.jsonl")[1:])
 
     # The export is what has learnt: in transformers too, it answers with a digit.
-    sample = read_lines(run / "rollouts" / "16.jsonl")[0]
+    sample = read_lines(run / "rollouts" / f"{steps}.jsonl")[0]
     prompt = sample["tokens"][: -sample["response_length"]]
     before, after = (digit_probability(folder, prompt) for folder in (tiny(variant), run / "model"))
     assert after > before + 0.3
