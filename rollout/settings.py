@@ -327,7 +327,8 @@ class GatewaySettings(Section):
 
     tool_parser: Annotated[str, Anchored(_anchor_parser)] = "auto"
     """The format in which the model writes tool calls: `hermes`, `llama3_json`, `qwen3_coder`, `glm4`, `glm45`,
-    `mistral`, or a `FILE.json` that describes one. `auto` detects it from the tokenizer and its chat template."""
+    `mistral`, `mistral_v11`, `deepseek_v3`, `gemma4`, `gpt_oss`, or a `FILE.json` that describes one. `auto` detects it
+    from the tokenizer and its chat template."""
 
     @property
     def host(self) -> str:

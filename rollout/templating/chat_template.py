@@ -85,8 +85,11 @@ class ChatTemplate:
     def read(self, messages: Sequence[Json], tools: Sequence[Json] | None, continued: bool = True) -> Dialogue:
         """Normalize messages. With `continued`, the model will continue the last one if it is the assistant's."""
         dialogue = Dialogue([read_message(message, self._template_roles) for message in messages], list(tools or ()))
-        if any(message.get("reasoning_content") for message in dialogue.messages) and not self._renders_reasoning:
-            dialogue = rewrites.reasoning_in_text(dialogue)
+        if any(message.get("reasoning_content") for message in dialogue.messages):
+            if not self._renders_reasoning:
+                dialogue = rewrites.reasoning_in_text(dialogue)
+            elif self._refuses_text_beside_reasoning:
+                dialogue = rewrites.text_in_reasoning(dialogue)
         if not (continued and messages and can_be_continued(dialogue.messages[-1])):
             return dialogue
         last = dialogue.messages[-1]
@@ -194,6 +197,13 @@ class ChatTemplate:
             text = self._tokenizer.apply_chat_template(probe.messages, **{**self._variables, "tokenize": False})
             return reply in text.partition(result)[2]
         return False
+
+    @cached_property
+    def _refuses_text_beside_reasoning(self) -> bool:
+        """Whether a message with a call may have text or reasoning, but not both."""
+        only_text = _probe(USER, _calling(1) | ASSISTANT, tool_result(1))
+        both = _probe(USER, _calling(1) | ASSISTANT | THINKING, tool_result(1))
+        return bool(self._problem(both, ())) and not self._problem(only_text, ())
 
     @cached_property
     def _renders_reasoning(self) -> bool:

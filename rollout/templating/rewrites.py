@@ -72,6 +72,21 @@ def reasoning_as_part(message: Json) -> list[Json]:
     return [_without(message, *REASONING_KEYS) | {"content": [thought, *parts]}]
 
 
+def text_in_reasoning(dialogue: Dialogue) -> Dialogue:
+    """Add the text before a call to its reasoning, for gpt-oss's template, which takes only one of the two.
+
+    Calls before the latest answer stay as they are, since the template drops their reasoning.
+    """
+    messages = list(dialogue.messages)
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "assistant" and "tool_calls" not in message:
+            break
+        if "tool_calls" in message and message["content"] and message.get("reasoning_content"):
+            reasoning = f"{message['reasoning_content']}\n\n{message['content']}"
+            messages[index] = _without(message, *REASONING_KEYS) | {"content": "", "reasoning_content": reasoning}
+    return dialogue._replace(messages=messages)
+
+
 def merge_turns(dialogue: Dialogue) -> Dialogue:
     """Join consecutive messages of one role, for a template whose roles must alternate."""
     merged: list[Json] = []

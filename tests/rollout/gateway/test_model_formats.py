@@ -114,7 +114,7 @@ def special_tokens_are_sampled_whole(monkeypatch):
     monkeypatch.setattr(scripted_server, "oddly_tokenized", lambda tokenizer, text, draws: tokenizer.encode(text))
 
 
-def episode(name, turns, talk):
+def episode(name, turns, talk, variables=None):
     """Returns the server and the samples. `talk` gets an HTTP client, the gateway's URL and the key."""
 
     def agent(task, url, key):
@@ -123,8 +123,9 @@ def episode(name, turns, talk):
         return 1
 
     waiting = list(turns)
+    variables = MODELS[name].variables if variables is None else variables
     with ScriptedServer(lambda prompt: waiting.pop(0)(prompt), tokenizer_with(name)) as server:
-        samples = played(server, agent, max_total_tokens=16384, chat_template_kwargs=MODELS[name].variables)
+        samples = played(server, agent, max_total_tokens=16384, chat_template_kwargs=variables)
     assert not waiting
     server.assert_each_token_is_trained_once_in_its_context(samples)
     return server, samples
@@ -327,6 +328,31 @@ THOUGHT = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
 PREAMBLE = "<|channel|>commentary<|message|>I will.<|end|><|start|>assistant"
 CALL = '<|channel|>commentary to=functions.note <|constrain|>json<|message|>{"n": 1}'
 ONE = (Call("note", {"n": 1}),)
+
+
+def test_gpt_oss_keeps_its_reasoning_when_it_announces_a_call_and_drops_it_after_its_answer():
+    model = MODELS["gptoss"]._replace(call=PREAMBLE + CALL)
+    turns = [turn(model, number, calls=number not in (2, 4)) for number in range(5)]
+    server, samples = episode("gptoss", turns, chat_loop([USER], 5))
+    assert server.prompts[2].count(PREAMBLE + CALL) == 2
+    assert re.findall(r"Thought \d", server.prompts[2]) == ["Thought 0", "Thought 1"]
+    assert re.findall(r"Thought \d|I will", server.prompts[4]) == ["I will", "I will", "Thought 3", "I will"]
+    assert len(samples) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "variables", "samples"),
+    [
+        ("gemma4_v10", GEMMA4._replace(thought=""), {}, 2),  # Its history lacks the first prompt's empty thought.
+        repeat("gemma4_v5", GEMMA4._replace(thought=""), {}, 1),
+        repeat("glm4_7", MODELS["glm4_7"], {"clear_thinking": False}, 1),
+        repeat("deepseekv3_v2", MODELS["deepseekv3_v4"]._replace(thought=TAUGHT.thought), {}, 4),
+        repeat("deepseekv3_v2", MODELS["deepseekv3_v4"], {}, 1),
+    ],
+)
+def test_the_templates_own_rule_for_history_decides_where_an_episode_splits(name, model, variables, samples):
+    turns = [turn(model, number, calls=number < 2) for number in range(4)]
+    assert len(episode(name, turns, chat_loop([USER], 4), variables)[1]) == samples
 
 
 @pytest.mark.parametrize(
