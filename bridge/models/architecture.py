@@ -11,6 +11,7 @@ from bridge.models.families import FAMILIES
 from bridge.models.families.family import Config, Family, Nested, unsupported
 from bridge.models.layer_kind import AttentionSpec, Norm
 from bridge.models.layers import LayerSpec
+from bridge.models.multi_token import TRAINED, MultiTokenLayer, read_multi_token
 from bridge.models.per_layer_embeddings import PerLayerEmbedding
 from bridge.models.rope import Rope
 
@@ -70,6 +71,18 @@ class Architecture(_SharedFields, frozen=True):
     """If set, each logit becomes `logit_cap * tanh(logit / logit_cap)`."""
     prefix: str = "model."
     """How the names of its tensors begin, apart from the head's. It is `NESTED_PREFIX` in a model with a tower."""
+    multi_token: MultiTokenLayer | None = None
+    """The layer for multi-token prediction, if that is trained. The policy's output does not depend on it."""
+
+    @property
+    def policy(self) -> "Architecture":
+        """The same model without its multi-token layer."""
+        return self.model_copy(update={"multi_token": None})
+
+    @property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        """The policy's layers, and then the multi-token layer if that is trained."""
+        return (*self.layers, self.multi_token.spec) if self.multi_token else self.layers
 
     @property
     def norm(self) -> Norm:
@@ -93,7 +106,7 @@ class Architecture(_SharedFields, frozen=True):
     @property
     def attention_specs(self) -> list[AttentionSpec]:
         """The distinct specs that an attention kernel must compute for this model."""
-        specs = (layer.mixer.kernel_spec(layer.window) for layer in self.layers)
+        specs = (layer.mixer.kernel_spec(layer.window) for layer in self.all_layers)
         return list(dict.fromkeys(spec for spec in specs if spec))
 
     def summary(self) -> dict[str, Any]:
@@ -106,7 +119,7 @@ class Architecture(_SharedFields, frozen=True):
         for layer in self.layers:
             for field, value in layer.summary().items():
                 by_field[field].append(value)
-        fields = self.model_dump(exclude={"layers", "prefix"}) | {
+        fields = self.model_dump(exclude={"layers", "prefix", "multi_token"}) | {
             "mlp_bias": False,
             "fused_mlp": False,
             "experts": None,
@@ -126,7 +139,7 @@ def text_config(config: Config) -> Config:
     if not isinstance(text := config.get("text_config"), dict):
         raise UserError(f"The model's config has model_type = {config['model_type']!r}, but no text_config.")
     # These describe the whole model, so the outer config decides.
-    outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+    outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config", TRAINED) if key in config}
     return text | outer | {"model_type": family.text_type, "architectures": None}
 
 
@@ -228,7 +241,8 @@ def read_architecture(config: Config) -> Architecture:
         shared = _SharedFields.model_validate(fields)
         fields["rope"] = _read_ropes(fields, family)
         layers = tuple(family.layer(fields, number) for number in range(shared.num_hidden_layers))
-        return Architecture(**dict(shared), **family.model(fields), layers=layers)
+        multi_token = read_multi_token(fields, family)
+        return Architecture(**dict(shared), **family.model(fields), layers=layers, multi_token=multi_token)
     except UserError:  # It is a ValueError, which the last clause would blame on the layers.
         raise
     except ValidationError as error:

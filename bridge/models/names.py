@@ -24,6 +24,7 @@ ROUTER = "layers.router.weight"
 ROUTER_BIAS = "layers.router.bias"
 ROUTER_LOGIT_BIAS = "layers.router.logit_bias"
 TRAINED_IN_ROUTER = (ROUTER, ROUTER_LOGIT_BIAS)
+MULTI_TOKEN_PROJECTION = "mtp.projection.weight"
 SHARED_GATE = "layers.shared_gate.weight"
 # These are published in float32, as vLLM holds them. Each has the trainer's name and the end of HuggingFace's.
 FLOAT32 = (ROUTER_BIAS, ".e_score_correction_bias", "delta_decay.log_rate", ".A_log")
@@ -97,6 +98,35 @@ def _per_layer_embedding_parameters(model: Architecture) -> list[Parameter]:
     ]
 
 
+def multi_token_parameters(model: Architecture) -> list[Parameter]:
+    """List the parameters of the multi-token layer, if that is trained. Its decoder layer is a stack of one."""
+    if (layer := model.multi_token) is None:
+        return []
+    layout, size = layer.layout, model.hidden_size
+    norms = {"embedding": layout.embedding_norm, "hidden": layout.hidden_norm, "final": layout.final_norm}
+    around = [
+        Parameter(f"mtp.{name}_norm.weight", layer.module(f"{module}.weight"), ("embed",), (size,))
+        for name, module in norms.items()
+    ]
+    projection = layer.module(f"{layout.projection}.weight")
+    around.append(Parameter(MULTI_TOKEN_PROJECTION, projection, ("embed", "joined"), (size, 2 * size)))
+    return around + [
+        Parameter(
+            name=f"mtp_layers.{each.name}",
+            pattern=f"{layout.layer}.{each.pattern}",
+            axes=("layer", *each.axes),
+            shape=(1, *each.axes.values()),
+            layers=(layer.number,),
+        )
+        for each in layer.spec.parameters(size)
+    ]
+
+
+def is_of_multi_token(name: str) -> bool:
+    """Say whether the parameter that the trainer calls `name` is one of `multi_token_parameters`."""
+    return name.startswith(("mtp.", "mtp_layers."))
+
+
 def model_parameters(model: Architecture) -> list[Parameter]:
     """List the parameters that a HuggingFace folder of this model holds."""
     embedding = Parameter("embedding.weight", EMBEDDING, ("vocab", "embed"), (model.vocab_size, model.hidden_size))
@@ -104,6 +134,7 @@ def model_parameters(model: Architecture) -> list[Parameter]:
     parameters = [embedding, *_per_layer_embedding_parameters(model), *_stacked_parameters(model), final_norm]
     if not model.tie_word_embeddings:
         parameters.append(embedding._replace(name="head.weight", pattern=HEAD))
+    parameters += multi_token_parameters(model)
     return [parameter._replace(pattern=prefixed(parameter.pattern, model)) for parameter in parameters]
 
 

@@ -1,4 +1,4 @@
-"""The entry point that every vLLM process runs. It registers our weight transfer, redacts the log and bounds masks."""
+"""The entry point that every vLLM process runs. It adds weight transfer and MiMo, redacts the log and bounds masks."""
 
 import os
 
@@ -12,6 +12,9 @@ def register() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
     # Registered by module name, so that only a vLLM that uses this backend imports it.
+    from rollout.server import mimo_config
+
+    mimo_config.register()
     WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, "rollout.server.weights.worker", "FileTransfer")
     if SETTINGS_TO_HIDE in os.environ:
         hide_inherited()
