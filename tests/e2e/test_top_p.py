@@ -1,4 +1,4 @@
-"""Training at top-p on real vLLM. The server is this file's own, since it must start with a flag."""
+"""Training at top-p on real vLLM. A shared server would not do, since this one must start with a flag."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from tests.e2e.conftest import METADATA, Served
 from tests.e2e.test_agents import AGENT
 from tests.support import models
 from tests.support.own_loop import small_trainer
-from tests.support.processes import Command, free_address, read_lines, write_project
+from tests.support.processes import Command, assert_learnt, free_address, read_lines, write_project
 
 pytestmark = pytest.mark.matrix
 
@@ -139,3 +139,21 @@ def test_a_loops_importance_ratios_are_one_through_updates(served):
         trainer.forward(greedy)
         with pytest.raises(UserError, match="has none for token 0"):
             trainer.forward_backward(greedy, "clip")
+
+
+def test_a_run_prepares_its_own_server_and_learns(tiny, tmp_path):
+    write_project(tmp_path, tiny())
+    with Command(tmp_path / "log", "run", "config.toml", "--rollout.top-p", "0.8") as command:
+        command.finish()
+    assert_learnt(tmp_path / "run")
+
+    reference, ratios, kept_shares = models.reference(tiny()), [], []
+    for sample in read_samples(tmp_path / "run" / "rollouts" / "1.jsonl"):
+        logits = reference(torch.tensor([sample.tokens])).logits[0, -sample.response_length - 1 : -1] / 0.8
+        response = sample.tokens[-sample.response_length :]
+        rows = zip(logits.softmax(-1), response, sample.rollout_kept_tokens, sample.rollout_log_probs, strict=True)
+        for probabilities, token, kept, sampled in rows:
+            kept_shares.append(probabilities[kept.tolist()].sum().item())
+            ratios.append(probabilities[token].item() / kept_shares[-1] / np.exp(sampled))
+    assert np.mean(ratios) == pytest.approx(1, abs=1e-3)
+    assert 0.8 <= np.mean(kept_shares) < 0.9

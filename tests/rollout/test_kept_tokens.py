@@ -160,6 +160,21 @@ def test_a_server_that_reports_no_sets_is_passed_over(caplog):
     assert "Start it with --report-kept-tokens" in caplog.text
 
 
+def test_if_no_server_reports_sets_the_first_reply_gives_a_warning_and_the_reason_for_waiting(caplog):
+    async def obstacle_at_the_first_retry(args, server):
+        with request_context(temperature=1.0, truncation=TOP_P):
+            request = asyncio.create_task(args.servers.generate([1], {"max_new_tokens": 1}))
+        while len(server.requests) < 2 and not request.done():
+            await asyncio.sleep(0.01)
+        request.cancel()
+        return args.servers.obstacle()
+
+    with SimulatedServer() as server:
+        obstacle = asyncio.run(obstacle_at_the_first_retry(Args(servers=[server.address]), server))
+    assert "Start it with --report-kept-tokens" in obstacle
+    assert caplog.text.count("Start it with --report-kept-tokens") == 1
+
+
 def test_the_sets_of_a_large_reply_pass_the_limit_of_one_message():
     class Wide(Truncating):
         async def Generate(self, request, context):
