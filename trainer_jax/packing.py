@@ -268,6 +268,11 @@ def _write_row(batch: Microbatch, row: int, groups: Iterable[_Group]) -> Places:
     return places
 
 
+def padded_set_size(tokens: int) -> int:
+    """Return the size that sets of kept tokens have on the devices, if the largest has this many `tokens`."""
+    return min(size for size in KEPT_SIZES if size >= tokens)
+
+
 def _pack_sets(items: Sequence[Item], places: Places, shape: tuple[int, int], size: int) -> PackedSets:
     counts = np.zeros(shape, np.uint16)
     parts = []
@@ -303,6 +308,5 @@ def pack(
         for row, groups in enumerate(_balanced(rows, rows_per_batch)):
             places |= _write_row(batch, row, groups)
         if largest_set:
-            size = min(size for size in KEPT_SIZES if size >= largest_set)
-            batch = batch._replace(kept=_pack_sets(items, places, batch.targets.shape, size))
+            batch = batch._replace(kept=_pack_sets(items, places, batch.targets.shape, padded_set_size(largest_set)))
         yield batch, places

@@ -118,7 +118,8 @@ def _show_memory(
 
     needs = state_memory(architecture, mesh, settings, config.lora, config.algorithm.filled().extra_state, dtype)
     free = default_capacity - sum(needs.values())
-    budget = Budget(architecture, mesh, settings, free, platform_of(accelerator), settings.fused_attention, dtype)
+    platform, top_k = platform_of(accelerator), config.truncation.top_k
+    budget = Budget(architecture, mesh, settings, free, platform, settings.fused_attention, dtype, top_k)
     width = row_width(longest - 1, budget.width())
     remat = budget.remat(width)
     needs |= budget.activations(width, remat)

@@ -59,7 +59,7 @@ def trainer_needs(config: RunConfig, gpus: int) -> dict[str, int]:
     state = state_memory(model, mesh, settings, config.lora, config.algorithm.filled().extra_state, dtype)
     width = row_width(max(_assumed_length(config, model) - 1, 1), settings.tokens_per_microbatch or LEAST_WIDTH)
     # Given no free memory, the budget chooses the rematerialisation that needs the least.
-    budget = Budget(model, mesh, settings, 0, "gpu", settings.fused_attention, dtype)
+    budget = Budget(model, mesh, settings, 0, "gpu", settings.fused_attention, dtype, config.truncation.top_k)
     activations = budget.activations(width, budget.remat(width))
     return {"weights and optimizer": sum(state.values()), f"a row of {width} tokens": sum(activations.values())}
 

@@ -86,6 +86,7 @@ def make_recipe(
             longest_prompt=longest_prompt,
             compile_ahead=on_accelerator() and last_step >= STEPS_WORTH_COMPILING_AHEAD,
             shared_cache=f"{config.checkpoint_folder}/compiled",
+            top_k=config.truncation.top_k,
         ),
     )
 

@@ -12,7 +12,7 @@ from bridge.models.layers import LayerSpec
 from bridge.models.names import HEAD, Parameter, adapter_parameters, model_parameters, value_head
 from trainer_jax.engine.update_rules import update_rule
 from trainer_jax.kernels.block_sizes import head_chunk, query_block
-from trainer_jax.packing import row_widths
+from trainer_jax.packing import padded_set_size, row_widths
 from trainer_jax.parallel.mesh import LEAST_WIDTH, MeshShape
 from trainer_jax.settings import LoraSettings, TrainerSettings
 
@@ -122,6 +122,8 @@ class Budget(NamedTuple):
     """Whether attention has a kernel."""
     compute: str = "bfloat16"
     """The dtype of activations. On a CPU they take four bytes whatever this says."""
+    top_k: int = 0
+    """The most tokens that the sampler keeps at top-p or top-k, or 0 if it keeps all."""
 
     def activations(self, width: int, remat: str) -> dict[str, int]:
         """Estimate the bytes that a micro-batch with rows of `width` tokens takes at the peak of its backward pass."""
@@ -135,11 +137,21 @@ class Budget(NamedTuple):
         vocabulary = self.model.vocab_size // self.mesh.tensor
         head_and_gradient = vocabulary * work.hidden_size * (work.itemsize + 4)
         logits_and_gradient = vocabulary * head_chunk(work.tokens) * 4 * 2
-        peak = max(largest_layer, head_and_gradient + logits_and_gradient)
+        kept_sets, sets_in_head = self._top_k_bytes(work.tokens, vocabulary)
+        peak = max(largest_layer, head_and_gradient + logits_and_gradient + sets_in_head)
         return {
-            "activations kept for the backward pass": kept,
+            "activations kept for the backward pass": kept + kept_sets,
             "the layer or the head at work": peak + self._mask_bytes(width, work),
         }
+
+    def _top_k_bytes(self, tokens: int, vocabulary: int) -> tuple[int, int]:
+        """Return the bytes of this micro-batch's and the next one's sets of kept tokens, and what the head adds."""
+        if not self.top_k:
+            return 0, 0
+        one_set = 4 * padded_set_size(self.top_k)
+        # The head copies the sets and makes a mask of one chunk's. That takes an index for each of the mask's 4 axes.
+        in_head = tokens * one_set + head_chunk(tokens) * (vocabulary + 4 * one_set)
+        return 2 * tokens * one_set, in_head
 
     def _workload(self, width: int) -> Workload:
         tokens = width // self.mesh.context

@@ -39,6 +39,8 @@ class DeviceOptions(NamedTuple):
     """Whether each program is compiled, at its first use, for every width that rows can have."""
     shared_cache: str | None = None
     """A folder for compiled programs that all hosts see. A single host does not use it."""
+    top_k: int = 0
+    """The most tokens that the sampler keeps at top-p or top-k, or 0 if it keeps all."""
 
 
 class DevicePlan(NamedTuple):
@@ -76,7 +78,7 @@ def plan_devices(
     capacity = min(hosts.gather(options.capacity or device_memory()))
     state = state_memory(model, shape, settings, lora, extra, precision.published, frozen_dtype)
     room = capacity - sum(state.values())
-    budget = Budget(model, shape, settings, room, platform, kernel is not None, precision.compute)
+    budget = Budget(model, shape, settings, room, platform, kernel is not None, precision.compute, options.top_k)
 
     context = model.max_position_embeddings
     # Only process 0 knows the data, and all hosts must compile for the same widths.

@@ -50,6 +50,16 @@ def test_check_prints_the_steps_a_rendered_prompt_and_rewards(checked):
     assert "Reward for '1 2 b': 0.5" in output
 
 
+def test_the_memory_plan_counts_the_sets_of_kept_tokens(tiny, tmp_path, capsys):
+    def kept_bytes(**rollout):
+        check(load_config(write_project(tmp_path, tiny()), {"rollout": rollout}), None, "H100", 1)
+        return int(re.search(r"([\d,]+) bytes  activations kept", capsys.readouterr().out)[1].replace(",", ""))
+
+    # Two micro-batches have a set for each of 128 tokens, and an id takes four bytes.
+    assert kept_bytes(top_p=0.8) - kept_bytes() == 2 * 128 * 512 * 4
+    assert kept_bytes(top_k=20) - kept_bytes() == 2 * 128 * 64 * 4
+
+
 def test_check_prints_the_memory_of_each_device_and_fails_if_it_is_too_much(tiny, tmp_path, capsys):
     config = write_project(tmp_path, tiny())
     check(load_config(config, {"trainer": {"mesh": {"tensor": 2}}}), None, "H100", 8)

@@ -88,6 +88,23 @@ def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compi
     assert compiled[0] < compiled[1] < compiled[2]
 
 
+@pytest.mark.matrix
+def test_the_plan_for_kept_tokens_is_near_the_compilers(make_trainer, make_samples):
+    def planned_and_compiled(top_k):
+        trainer = make_trainer(remat="full", tokens_per_microbatch=1024, options={"top_k": top_k})
+        items = trainer.prepare(scored_samples(make_samples()))
+        assign_weights(items, "tokens")
+        batch, _ = next(pack(items * 9, 1, 1024, items[0].columns))
+        batch = batch._replace(kept=np.zeros((1, 1024, top_k), np.int32) if top_k else None)
+        memory = trainer.policy.trace_gradient(trainer.policy_loss, batch).lower().compile().memory_analysis()
+        planned = sum(trainer.plan.budget.activations(1024, "full").values())
+        # The next micro-batch's arguments are on the device too.
+        return np.array([planned, memory.temp_size_in_bytes + 2 * memory.argument_size_in_bytes])
+
+    planned, compiled = planned_and_compiled(512) - planned_and_compiled(0)
+    assert 0.7 < planned / compiled < 1.5
+
+
 def test_with_less_memory_rows_narrow_and_then_layers_are_computed_again():
     def chosen(room, fused=True, platform="gpu", **settings):
         model, mesh = read_architecture(PUBLISHED["Qwen3-1.7B"]), MeshShape(1, 1, 1, 1)
