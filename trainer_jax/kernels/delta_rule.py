@@ -108,23 +108,25 @@ class _Chunk(NamedTuple):
     """How much of each carried state is left in each state that is handed on."""
 
 
-States = Float[Array, "rows heads state key_width value_width"]
+# The two states lie one above the other, so that one product reads or writes both.
+States = Float[Array, "rows heads states_and_key_width value_width"]
 
 
 @jax.checkpoint  # The backward pass then keeps only the states of each chunk.
 def _advance(states: States, chunk: _Chunk) -> tuple[States, tuple[Array, Array]]:
     """Carry the states over one chunk. Also returns what its queries read from them, and its tokens' writes."""
     group = chunk.value.shape[1] // chunk.key.shape[1]
-    stacked = jax.lax.collapse(states, 2, 4)
 
     def for_each_state(vectors: Array, factors: Array) -> Float[Array, "rows heads token states_and_key_width"]:
         vectors = vectors.repeat(group, 1)
         return jnp.concatenate([vectors * each[..., None] for each in jnp.unstack(factors, axis=2)], -1)
 
-    writes = chunk.solver @ (chunk.value - for_each_state(chunk.key, chunk.reads) @ stacked)
+    writes = chunk.solver @ (chunk.value - for_each_state(chunk.key, chunk.reads) @ states)
     written = for_each_state(chunk.key, chunk.writes).mT @ writes
-    kept = sum(chunk.keeps[..., each, None, None] * states[:, :, None, each] for each in range(2))
-    return kept + written.reshape(states.shape), (for_each_state(chunk.query, chunk.reads) @ stacked, writes)
+    last_column, last_prefix = jnp.split(states, 2, axis=2)
+    shares = jnp.unstack(chunk.keeps[..., None], axis=2)
+    kept = jnp.concatenate([share[:, :, :1] * last_column + share[:, :, 1:] * last_prefix for share in shares], 2)
+    return kept + written, (for_each_state(chunk.query, chunk.reads) @ states, writes)
 
 
 def gated_delta_rule(
@@ -155,7 +157,7 @@ def gated_delta_rule(
     unchanged = ~handed_on.any(-1)[..., None] & jnp.eye(2, dtype=bool)
     keeps = _exact_product(handed_on.astype(reads.dtype), reads.mT) + unchanged
 
-    empty = jnp.zeros((rows, heads, 2, key_width, value_width))
+    empty = jnp.zeros((rows, heads, 2 * key_width, value_width))
     each_chunk = _Chunk(query, key, value, solver, reads, surviving_writes, keeps)
     _, (from_states, writes) = jax.lax.scan(_advance, empty, each_chunk)
     output = from_states + decayed_scores(query) @ writes
