@@ -48,6 +48,14 @@ class GatedExperts(NamedTuple):
         return product(jax.nn.silu(product(x, self.gate)) * product(x, self.up), self.down)
 
 
+@partial(jax.checkpoint, prevent_cse=False)  # Otherwise the backward pass would keep its steps, in float32.
+def _clamped_swiglu(gate_up: Array) -> Array:
+    gate, up = jnp.unstack(gate_up.reshape(*gate_up.shape[:-1], -1, 2), axis=-1)
+    gate = jnp.minimum(gate, SWIGLU_LIMIT).astype(jnp.float32)
+    up = jnp.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT).astype(jnp.float32)
+    return (gate * jax.nn.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)).astype(gate_up.dtype)
+
+
 class ClampedExperts(NamedTuple):
     """The weights of gpt-oss's experts. In `gate_up`, the outputs of the gate and of the up projection alternate."""
 
@@ -62,14 +70,10 @@ class ClampedExperts(NamedTuple):
         return [*gate_up, ("experts", "expert_mlp", "expert_embed"), ("experts", "expert_embed")]
 
     def mlp(self, product: Product, x: Array) -> Array:
-        both = product(x, self.gate_up, self.gate_up_bias, inputs_first=True)
-        gate, up = jnp.unstack(both.reshape(*both.shape[:-1], -1, 2).astype(jnp.float32), axis=-1)
-        gate = jnp.minimum(gate, SWIGLU_LIMIT)
-        up = jnp.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT)
-        activated = gate * jax.nn.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
+        activated = _clamped_swiglu(product(x, self.gate_up, self.gate_up_bias, inputs_first=True))
         # The outputs are summed over the `tensor` axis, so each device adds its share of the bias.
         bias = self.down_bias / jax.lax.axis_size("tensor")
-        return product(activated.astype(x.dtype), self.down, bias, inputs_first=True)
+        return product(activated, self.down, bias, inputs_first=True)
 
 
 ExpertWeights = GatedExperts | ClampedExperts
