@@ -11,6 +11,7 @@ from bridge.errors import UserError
 from bridge.hf import mxfp4
 from bridge.hf.model_folder import ModelFolder
 from bridge.hf.tensor_names import architecture_of
+from bridge.models.architecture import Architecture
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.memory import CONTEXT_BYTES, MIN_SEQUENCES, TOKENS_PER_SEQUENCE, sampling_bytes, update_bytes
 
@@ -18,6 +19,9 @@ from rollout.server.gpu.memory import CONTEXT_BYTES, MIN_SEQUENCES, TOKENS_PER_S
 GPU_USAGE = UsageContext.LLM_CLASS
 # Sampling may take this share of the memory that the weights leave free.
 SAMPLING_SHARE = 1 / 4
+# The recurrent states of a full batch may take this share of it. A batch may still have this many sequences.
+STATE_SHARE = 1 / 2
+MIN_RECURRENT_SEQUENCES = 16
 # The bounds of a derived gpu_memory_utilization. The upper one is vLLM's default where it cannot measure its needs.
 MIN_SHARE = 0.5
 MAX_SHARE = 0.92
@@ -43,12 +47,20 @@ def memory_limits(model: ModelFolder, arguments: dict[str, Any], reloads: bool) 
     if derives_share:
         room = update_bytes(tensors) + CONTEXT_BYTES
         share = limits["gpu_memory_utilization"] = min(max(1 - room / total, MIN_SHARE), MAX_SHARE)
-    if arguments.keys() & _BATCH_ARGUMENTS:
-        return limits
     weights = sum(tensors.values()) / arguments.get("pipeline_parallel_size", 1)
+    free = (share or MAX_SHARE) * total - weights - cache
     architecture = architecture_of(model.config)
-    vocabulary = architecture.vocab_size if architecture else model.config.get("vocab_size")
-    return limits | _batch_limits((share or MAX_SHARE) * total - weights - cache, vocabulary)
+    if not arguments.keys() & _BATCH_ARGUMENTS:
+        limits |= _batch_limits(free, architecture.vocab_size if architecture else model.config.get("vocab_size"))
+    if architecture and "max_num_seqs" not in arguments:
+        limits |= _state_limit(cache or free, architecture, arguments | limits)
+    return limits
+
+
+def _vllm_limits() -> tuple[int, int]:
+    """Return how many tokens and sequences vLLM allows in a batch on this GPU by default."""
+    tokens, sequences = AsyncEngineArgs.get_batch_defaults(1)
+    return tokens[GPU_USAGE], sequences[GPU_USAGE]
 
 
 def _batch_limits(free: float, vocabulary: int | None) -> dict[str, int]:
@@ -57,10 +69,26 @@ def _batch_limits(free: float, vocabulary: int | None) -> dict[str, int]:
         return {}
     affordable = max(free * SAMPLING_SHARE / sampling_bytes(1, vocabulary), MIN_SEQUENCES)
     sequences = 2 ** int(math.log2(affordable))
-    default_tokens, default_sequences = (each[GPU_USAGE] for each in AsyncEngineArgs.get_batch_defaults(1))
+    default_tokens, default_sequences = _vllm_limits()
     if sequences >= default_sequences:
         return {}
     return {"max_num_seqs": sequences, "max_num_batched_tokens": min(TOKENS_PER_SEQUENCE * sequences, default_tokens)}
+
+
+def _state_limit(room: float, model: Architecture, arguments: dict[str, Any]) -> dict[str, int]:
+    """Limit a batch to the sequences whose recurrent states fit into `room` bytes.
+
+    vLLM refuses to start a hybrid model whose cache has fewer blocks than a batch has sequences.
+    """
+    itemsize = 4 if is_float32(arguments) else 2
+    # Only a recurrent layer caches anything for a sequence of no tokens.
+    state = sum(layer.mixer.cache_bytes(0, arguments["tensor_parallel_size"], itemsize) for layer in model.layers)
+    if not state:
+        return {}
+    on_each_gpu = state / arguments.get("pipeline_parallel_size", 1)
+    sequences = max(int(room * STATE_SHARE / on_each_gpu), MIN_RECURRENT_SEQUENCES)
+    _, default_sequences = _vllm_limits()
+    return {"max_num_seqs": sequences} if sequences < arguments.get("max_num_seqs", default_sequences) else {}
 
 
 def _tensor_bytes(model: ModelFolder, arguments: dict[str, Any]) -> dict[str, int]:

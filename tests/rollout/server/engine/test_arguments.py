@@ -8,6 +8,7 @@ import pytest
 from vllm import AsyncEngineArgs
 from vllm.config import ParallelConfig
 from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
+from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -32,13 +33,20 @@ QWEN3_8B = {
     "tie_word_embeddings": False,
     "layer_types": ["full_attention"] * 36,
 }
+QWEN3_5_27B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
 EMBEDDING_BYTES = 151936 * 4096 * 2
 
 
-@pytest.fixture(scope="module")
-def large(tiny, tmp_path_factory):
-    """A folder with the shapes of Qwen3-8B. Its file of weights is one hole, which takes no room."""
-    folder, config = tmp_path_factory.mktemp("large"), ModelFolder(tiny("qwen3")).config | QWEN3_8B
+def hollow(folder, config):
+    """Write a model whose file of weights is one hole, which takes no room."""
     (folder / "config.json").write_text(json.dumps(config))
     header, size = {}, 0
     for name, shape in tensor_shapes(model_parameters(read_architecture(config))).items():
@@ -49,6 +57,12 @@ def large(tiny, tmp_path_factory):
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + size)
     return folder
+
+
+@pytest.fixture(scope="module")
+def large(tiny, tmp_path_factory):
+    """A folder with the shapes of Qwen3-8B."""
+    return hollow(tmp_path_factory.mktemp("large"), ModelFolder(tiny("qwen3")).config | QWEN3_8B)
 
 
 @pytest.fixture
@@ -109,6 +123,33 @@ def test_vllm_derives_an_h100s_batch_limits_unless_the_share_is_too_small(large,
 def test_a_server_with_a_small_gpu_to_itself_caps_its_batch(large, gpu, monkeypatch, gibibytes, settings, expected):
     gpu("NVIDIA L4", gibibytes)
     assert started_with(large, ServeSettings(**settings), monkeypatch)[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "gibibytes_for_cache"),
+    [
+        # The weights take 50.1 GiB.
+        ({}, 0.92 * 80 - 50.1),
+        ({"gpu_memory_utilization": 0.75}, 0.75 * 80 - 50.1),
+        ({"engine_args": {"max_num_batched_tokens": 4096}}, 0.92 * 80 - 50.1),
+        ({"engine_args": {"kv_cache_memory_bytes": 8 * 2**30}}, 8),
+    ],
+)
+def test_a_hybrids_batch_has_only_as_many_sequences_as_the_cache_has_states_for(
+    gpu, monkeypatch, tmp_path, settings, gibibytes_for_cache
+):
+    gpu("NVIDIA H100 80GB HBM3", 80)
+    shapes = MambaStateShapeCalculator.gated_delta_net_state_shape(1, 16, 48, 128, 128, 4)
+    last_inputs, state = map(math.prod, shapes)
+    states_in_cache = gibibytes_for_cache * 2**30 / (48 * (2 * last_inputs + 4 * state))
+    _, (sequences, _) = started_with(hollow(tmp_path, QWEN3_5_27B), ServeSettings(**settings), monkeypatch)
+    assert sequences == pytest.approx(states_in_cache / 2, abs=1)
+
+
+def test_a_hybrid_keeps_the_users_limit_on_sequences(gpu, monkeypatch, tmp_path):
+    gpu("NVIDIA H100 80GB HBM3", 80)
+    settings = ServeSettings(engine_args={"max_num_seqs": 200})
+    assert started_with(hollow(tmp_path, QWEN3_5_27B), settings, monkeypatch)[1] == (200, 16384)
 
 
 def test_a_frozen_model_without_safetensors_keeps_vllms_limits(large, gpu, monkeypatch, tmp_path):
