@@ -136,7 +136,7 @@ def _exported_config(config: Mapping[str, Any], trained: Layout, untrained: Layo
     if not any(is_multi_token(name, text) for name in trained | untrained):
         changes |= {key: 0 for key in MULTI_TOKEN_LAYER_KEYS if key in text}
     if text is not config:
-        return exported | {"text_config": text | changes}
+        return exported | {"text_config": {**text, **changes}}
     exported |= changes
     # transformers 4 would silently ignore `rope_parameters`. It has no form for one RoPE for each type of layer.
     given = config.get("rope_parameters")

@@ -58,7 +58,7 @@ class WeightService:
     def _with_pulls(self, name: str, handlers: dict[str, Any]) -> Services:
         """Return the service `name`, which has `handlers` and the two calls that send tensors."""
         # The generated registration cannot be used, because pulls answer with messages that are already serialised.
-        pulls = {
+        pulls: dict[str, Any] = {
             "PullIfNewer": grpc.unary_stream_rpc_method_handler(self._pull, wire.PullIfNewerRequest.FromString),
             "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch, wire.FetchRequest.FromString),
         }
