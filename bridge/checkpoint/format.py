@@ -23,6 +23,8 @@ from bridge.checkpoint.digests import DIGESTS, Damage
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter
 from bridge.hf.model_folder import CONFIG, read_companions, write_companions
+from bridge.hf.tensor_names import is_multi_token
+from bridge.models.multi_token import with_multi_token
 
 FORMAT_VERSION = 1
 INFO = "tandem/metadata"
@@ -246,7 +248,8 @@ class Checkpoint:
         self.path = as_path(path)
         with self._reporting_damage():
             self.info = _read_info(self.path)
-            self.config = _read_object(self.path, f"huggingface/{CONFIG}")
+            config = _read_object(self.path, f"huggingface/{CONFIG}")
+            self.config = with_multi_token(config, any(is_multi_token(name, config) for name in self.info.dtypes))
             self.files = read_companions(self.path / "huggingface")
 
     @contextmanager

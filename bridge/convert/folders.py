@@ -25,6 +25,7 @@ from bridge.hf.model_folder import CONFIG, ModelFolder, read_companions
 from bridge.hf.tensor_names import has_tower, multi_token_layers
 from bridge.hf.tensors import NO_TENSORS, LazyTensors
 from bridge.models.architecture import read_architecture
+from bridge.models.multi_token import TRAINED
 from bridge.models.names import (
     EMBEDDING,
     HEAD,
@@ -200,7 +201,8 @@ def _from_stores(source: Checkpoint, stores: Mapping[str, Any], dtypes: Mapping[
 
 def _may_lack_multi_token_layers(source: Checkpoint) -> bool:
     """Whether the checkpoint's config has multi-token layers that the checkpoint does not hold."""
-    return multi_token_layers(source.config) > 0 and not (source.info.adapter or source.has(TREE))
+    is_trained = source.config.get(TRAINED)
+    return multi_token_layers(source.config) > 0 and not (source.info.adapter or source.has(TREE) or is_trained)
 
 
 def _untrained_tensors(source: Checkpoint, original: ModelFolder | None) -> LazyTensors | None:
@@ -208,7 +210,7 @@ def _untrained_tensors(source: Checkpoint, original: ModelFolder | None) -> Lazy
     if source.has(TREE):
         stores = source.restore(TREE, type_handler_registry=lazy_arrays.OPEN_LAZILY)
         return _from_stores(source, stores, {name: store.dtype.numpy_dtype for name, store in stores.items()})
-    if original:
+    if original and not source.config.get(TRAINED):
         expected = tensor_shapes(model_parameters(read_architecture(source.config)))
         check_tensors(str(original.path), tensor_shapes(original.checked_parameters()), expected)
         return untrained.of_folder(original)

@@ -19,10 +19,11 @@ from bridge.errors import UserError
 from bridge.hf.adapter import Adapter, write_adapter
 from bridge.hf.fp8 import CONFIG_KEY, FP8, SCALES
 from bridge.hf.model_folder import CONFIG, INDEX, is_companion, write_companions
-from bridge.hf.tensor_names import MULTI_TOKEN_LAYER_KEYS, has_tower, is_multi_token
+from bridge.hf.tensor_names import has_tower, is_multi_token
 from bridge.hf.tensors import NO_TENSORS, Layout, LazyTensors, ReadTensor
 from bridge.hf.untrained import joined, left_unquantized
 from bridge.models.architecture import PARTIAL, is_mxfp4, rope_parameters
+from bridge.models.multi_token import COUNT_KEYS
 
 MAX_SHARD_SIZE = "2GB"
 _WEIGHTS = re.compile(r"(adapter_)?(model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json)")
@@ -134,7 +135,7 @@ def _exported_config(config: Mapping[str, Any], trained: Layout, untrained: Layo
     changes: dict[str, Any] = {"dtype": dtype, "torch_dtype": dtype}
     exported = left_unquantized(config, untrained) | changes
     if not any(is_multi_token(name, text) for name in trained | untrained):
-        changes |= {key: 0 for key in MULTI_TOKEN_LAYER_KEYS if key in text}
+        changes |= {key: 0 for key in COUNT_KEYS if key in text}
     if text is not config:
         return exported | {"text_config": {**text, **changes}}
     exported |= changes

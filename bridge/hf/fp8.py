@@ -14,7 +14,7 @@ from bridge.errors import UserError
 from bridge.hf.tensors import Layout, LazyTensors, ReadTensor
 from bridge.models.architecture import Architecture, read_architecture
 from bridge.models.layers import KINDS
-from bridge.models.names import ROUTER, Parameter, model_parameters
+from bridge.models.names import MULTI_TOKEN_PROJECTION, ROUTER, Parameter, model_parameters
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 LARGEST = 448  # The largest value in e4m3.
@@ -48,7 +48,8 @@ def quantize(weight: Any, xp: Any = np, tile: tuple[int, int] = (BLOCK, BLOCK)) 
 
 def _matrices(model: Architecture) -> list[Parameter]:
     """Return the parameters of the layers whose tensors are matrices."""
-    return [spec for spec in model_parameters(model) if spec.layers and len(spec.shape) - spec.stacks == 2]
+    in_layers = (spec for spec in model_parameters(model) if spec.layers or spec.name == MULTI_TOKEN_PROJECTION)
+    return [spec for spec in in_layers if len(spec.shape) - spec.stacks == 2]
 
 
 def quantized_parameters(model: Architecture) -> list[Parameter]:

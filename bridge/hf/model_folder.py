@@ -16,8 +16,9 @@ from bridge.hf import mxfp4
 from bridge.hf.expert_layouts import TensorPart, parts_of
 from bridge.hf.fp8 import FP8, SCALES
 from bridge.hf.moonlight_tokenizer import converted_files
-from bridge.hf.tensor_names import architecture_of
+from bridge.hf.tensor_names import architecture_of, is_multi_token
 from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
+from bridge.models.multi_token import TRAINED, with_multi_token
 from bridge.models.names import (
     EMBEDDING,
     HEAD,
@@ -192,18 +193,24 @@ def locate(model: str | Path, with_weights: bool = True, also: Sequence[str] = (
 class ModelFolder:
     """A HuggingFace model, given by its folder or its hub name.
 
-    With `with_weights` false, a model from the hub is downloaded without its weights.
+    With `with_weights` false, a model from the hub is downloaded without its weights. `multi_token` says whether the
+    multi-token layer is among the trained tensors. With None, it is if the run that wrote the folder trained it.
     """
 
-    def __init__(self, model: str | Path, with_weights: bool = True) -> None:
+    def __init__(self, model: str | Path, with_weights: bool = True, multi_token: bool | None = False) -> None:
         self.path = locate(model, with_weights)
         if not (self.path / CONFIG).is_file():
             raise UserError(f"{self.path} is not a HuggingFace model folder: it has no {CONFIG}.")
-        self.config = read_json(self.path / CONFIG)
+        config = read_json(self.path / CONFIG)
+        self.config = with_multi_token(config, bool(config.get(TRAINED)) if multi_token is None else multi_token)
         architecture = architecture_of(self.config)
         self.tied = architecture.tie_word_embeddings if architecture else bool(self.config.get("tie_word_embeddings"))
         self.adapter_factors: Mapping[str, np.ndarray] = {}
         """The matrices of a LoRA adapter that training continues on this model, under PEFT's names."""
+
+    def with_multi_token(self) -> "ModelFolder":
+        """Return the same folder, with its multi-token layer among the trained tensors."""
+        return ModelFolder(self.path, multi_token=True)
 
     @cached_property
     def _headers(self) -> dict[str, StoredTensor]:
@@ -251,6 +258,10 @@ class ModelFolder:
     def checked_parameters(self) -> list[Parameter]:
         """Return the specs of the model's parameters, after checking that the folder holds exactly those tensors."""
         model = read_architecture(self.config)
+        if model.multi_token and not any(is_multi_token(name, self.config) for name in self.stored):
+            raise UserError(
+                f"{self.path} has no tensors of a multi-token layer. Models that transformers saves lack them."
+            )
         specs = model_parameters(model)
         expected = tensor_shapes(specs)
         block = fp8_block(self.config)

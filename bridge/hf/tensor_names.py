@@ -12,11 +12,10 @@ from typing import Any
 
 from bridge.errors import UserError
 from bridge.models.architecture import NESTED_PREFIX, Architecture, read_architecture, text_config
+from bridge.models.multi_token import COUNT_KEYS
 from bridge.models.names import HEAD, model_parameters
 
-# The config keys that count the layers for multi-token prediction.
-MULTI_TOKEN_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-# Qwen and MiMo keep those layers here. DeepSeek and GLM number them on from the last ordinary layer.
+# Qwen and MiMo keep their multi-token layers here. DeepSeek and GLM number them on from the last ordinary layer.
 MULTI_TOKEN_PREFIXES = ("mtp.", "model.mtp_layers.")
 # Gemma 3's names on the hub, each with the name that it has in memory.
 GEMMA3_PREFIXES = {"language_model.model.": NESTED_PREFIX, "language_model.lm_head.": "lm_head."}
@@ -67,7 +66,7 @@ def names_in_file(trained: Collection[str], untrained: Collection[str]) -> dict[
 
 def multi_token_layers(config: Mapping[str, Any]) -> int:
     """Return how many layers for multi-token prediction the config declares."""
-    return max(text_config(config).get(key) or 0 for key in MULTI_TOKEN_LAYER_KEYS)
+    return max(text_config(config).get(key) or 0 for key in COUNT_KEYS)
 
 
 def is_multi_token(name: str, config: Mapping[str, Any]) -> bool:

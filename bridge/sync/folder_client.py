@@ -127,7 +127,7 @@ class FolderClient:
             if ADAPTER_CONFIG in dict(fingerprint):
                 weights, adapter = read_adapter(path)
             else:
-                folder = ModelFolder(path)
+                folder = ModelFolder(path, multi_token=None)
                 weights = {name: folder.read(name) for name in folder.stored}
                 config = folder.config
                 others = read_all(untrained.of_folder(folder)) if self._with_untrained else {}

@@ -39,7 +39,7 @@ def _open(source: str, target: Path) -> WeightSource:
     others: dict[str, np.ndarray] = {}
     if (target / MARKER).is_file():
         with suppress(UserError):
-            folder = ModelFolder(target)
+            folder = ModelFolder(target, multi_token=None)
             trained = {name: folder.read(name) for name in folder.stored}
             others = read_all(untrained.of_folder(folder))
     elif is_occupied(target):

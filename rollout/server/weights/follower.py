@@ -12,6 +12,7 @@ import numpy as np
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter
 from bridge.hf.model_folder import FLOAT_DTYPES, ModelFolder
+from bridge.hf.tensor_names import is_multi_token
 from bridge.hf.tensors import layout_of
 from bridge.sync.weight_source import WeightSource
 from bridge.transfer.client import WeightClient
@@ -30,10 +31,16 @@ log = logging.getLogger(__name__)
 class Follower:
     """Downloads and checks each version while the engine generates, and pauses the engine only for the swap."""
 
-    def __init__(self, engine: "Engine", gate: Gate, model: ModelFolder, source: str, max_lora_rank: int) -> None:
+    def __init__(
+        self, engine: "Engine", gate: Gate, model: ModelFolder, source: str, max_lora_rank: int, drafts: bool = False
+    ) -> None:
+        """If the engine `drafts`, its drafter follows the versions that have a multi-token layer."""
         self._engine = engine
         self._gate = gate
         self._model = model
+        self._with_drafter = model.with_multi_token() if drafts else None
+        if self._with_drafter:  # This reads its headers now, before a temporary copy's weights are deleted.
+            self._with_drafter.checked_parameters()
         self._max_lora_rank = max_lora_rank
         self.refusal = ""
         """Why it refused the last version that it pulled. Empty if it loaded that version."""
@@ -88,7 +95,8 @@ class Follower:
         if in_place and changed is not None:
             self._record_changes(changed)  # Even if the version is refused, it is in the host copy now.
         try:
-            check_version(weights, client.config, client.adapter, self._model, self._base_digest, self._max_lora_rank)
+            model = self._model_for(weights)
+            check_version(weights, client.config, client.adapter, model, self._base_digest, self._max_lora_rank)
             if self._engine.rounds_float32 and not client.adapter:
                 check_not_float32(weights)
         except UserError as error:
@@ -106,6 +114,12 @@ class Follower:
         await self._swap(version, (client.digest, client.adapter))
         self._copy_is_served = self._copy is not None
 
+    def _model_for(self, weights: Mapping[str, np.ndarray]) -> ModelFolder:
+        """Return the model that a version must fit. That includes the multi-token layer if the drafter will load it."""
+        if self._with_drafter and any(is_multi_token(name, self._model.config) for name in weights):
+            return self._with_drafter
+        return self._model
+
     def _record_changes(self, changes: ChangedPositions) -> None:
         """Add to what vLLM has yet to load. A tensor that has changed twice, as after a refusal, is copied whole."""
         if self._changes is not None:
@@ -115,7 +129,7 @@ class Follower:
         if self._copy and layout_of(weights) == layout_of(self._copy.weights):
             self._record_changes(self._copy.overwrite(weights))
         else:
-            self._copy = HostCopy(layout_of(weights), weights.__getitem__, self._model)
+            self._copy = HostCopy(layout_of(weights), weights.__getitem__, self._model, bool(self._with_drafter))
             self._changes = None
         self._source.replace_held(self._copy.weights)
 

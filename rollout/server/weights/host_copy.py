@@ -10,6 +10,7 @@ from bridge.hf.model_folder import ModelFolder
 from bridge.hf.tensors import Layout
 from bridge.models.names import Shape, is_derived
 from bridge.transfer.delta import changed_positions
+from rollout.server.weights.drafter import drafter_parts
 from rollout.server.weights.shared_arrays import Location, SharedArrays
 
 # By tensor: the sorted flat positions of its changed values, or None if it may have changed anywhere.
@@ -27,18 +28,23 @@ def loaded_parts(shapes: Mapping[str, Shape], model: ModelFolder) -> dict[str, T
 class HostCopy:
     """The weights in shared memory. It starts with the tensors of `layout`, each filled from `read(name)`."""
 
-    def __init__(self, layout: Layout, read: Callable[[str], np.ndarray], model: ModelFolder) -> None:
+    def __init__(
+        self, layout: Layout, read: Callable[[str], np.ndarray], model: ModelFolder, drafts: bool = False
+    ) -> None:
         self._shared = SharedArrays("tandem-weights", layout)
         self.path = self._shared.path
         self.weights = self._shared.arrays
         for name, array in self.weights.items():
             array[...] = read(name)
-        self._parts = loaded_parts({name: shape for name, (_, shape) in layout.items()}, model)
-        self.locations = {name: self._locate(name) for name in self._parts}
+        shapes = {name: shape for name, (_, shape) in layout.items()}
+        self._parts = loaded_parts(shapes, model)
+        self.locations = {name: self._locate(part) for name, part in self._parts.items()}
         """For each tensor that vLLM loads, where it is in the shared file."""
+        of_drafter = drafter_parts(shapes, model.config) if drafts else {}
+        self.drafter_locations = {name: self._locate(part) for name, part in of_drafter.items()}
+        """The same for the drafter. It is empty unless the server `drafts` and the weights have a multi-token layer."""
 
-    def _locate(self, name: str) -> Location:
-        part = self._parts[name]
+    def _locate(self, part: TensorPart) -> Location:
         whole = self.weights[part.source]
         location = self._shared.locations[part.source]
         skipped = 0 if part.expert is None else part.expert * whole.strides[0] + part.start * whole.strides[1]
@@ -109,6 +115,7 @@ class WorkerUpdate:
             "changes_path": self._shared.path,
             "sparse": {name: (locations[f"{name} positions"], locations[f"{name} values"]) for name in self._names},
             "reloaded": locations["reloaded"],
+            "drafter": self._copy.drafter_locations,
         }
 
     @property

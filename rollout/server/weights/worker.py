@@ -3,7 +3,7 @@
 import math
 import mmap
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -28,6 +28,9 @@ class UpdateMessage(WeightTransferUpdateInfo):
     """For the other changed tensors, where their changed positions and values are in `changes_path`."""
     reloaded: Location
     """A flag in `changes_path`, which a worker sets if it reloaded instead of patching."""
+    drafter: dict[str, Location] = field(default_factory=dict)
+    """The drafter's tensors in `weights_path`. If there are any, the message is sent again, `for_drafter`."""
+    for_drafter: bool = False
 
 
 class MappedFile:
@@ -67,6 +70,9 @@ class FileTransfer(WeightTransferEngine):
 
     @torch.no_grad()
     def receive_weights(self, message: UpdateMessage) -> None:
+        if message.for_drafter:
+            self._reload_drafter(message.drafter)
+            return
         changes = MappedFile(message.changes_path)
         plan = self._plan
         if message.reload is not None:
@@ -114,6 +120,14 @@ class FileTransfer(WeightTransferEngine):
         with StorageWatch() as watch:
             finish_reload(self.model, self.model_config, self.device)
         self._plan = exact_part(traced, self.model, self._weights, watch.used)
+
+    def _reload_drafter(self, locations: dict[str, Location]) -> None:
+        """Load the drafter, which vLLM has made `self.model` for this update. It is never patched."""
+        assert self._file is not None
+        start_reload(self.model)
+        # The loader gets clones, since it might alter or keep what it is given.
+        self.model.load_weights((name, self._file.tensor(location).clone()) for name, location in locations.items())
+        finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
         if self._file and self._pinned:
