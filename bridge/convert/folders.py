@@ -83,8 +83,8 @@ def convert(
         else:
             tensors, others = named_tensors(saved, config, dtype)
             rest = untrained.cast(others, dtype)
-        if has_tower(config) and not (adapter or (rest and rest[0])):  # The export would not load without its tower.
-            rest = untrained.cast(untrained.of_folder(ModelFolder(model)), dtype)
+        if has_tower(config) and not adapter:
+            rest = untrained.with_tower(rest or NO_TENSORS, model, config, dtype)
         log.info("Converting %s.", path)
         files = read_companions(original_model.path)
         return _write(target, tensors, config, files, adapter, shard_size, quantization, fuse_experts, rest)

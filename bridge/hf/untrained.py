@@ -7,9 +7,9 @@ import numpy as np
 
 from bridge.hf.fp8 import CONFIG_KEY, FP8, SCALES
 from bridge.hf.model_folder import FLOAT_DTYPES, ModelFolder, read_stored, stored_dtype
-from bridge.hf.tensor_names import names_in_file
+from bridge.hf.tensor_names import is_multi_token, names_in_file
 from bridge.hf.tensors import Layout, LazyTensors
-from bridge.models.architecture import fp8_block
+from bridge.models.architecture import NESTED_PREFIX, fp8_block
 from bridge.models.names import is_derived, published_dtype
 
 
@@ -45,6 +45,18 @@ def cast(tensors: LazyTensors, dtype: str | None) -> LazyTensors:
         if dtype and kind in FLOAT_DTYPES.values() and kind != FP8 and not is_derived(name, tied=False):
             layout[name] = np.dtype(published_dtype(name, dtype)), shape
     return layout, lambda name: read(name).astype(layout[name][0], copy=False)
+
+
+def with_tower(saved: LazyTensors, model: str, config: Mapping[str, Any], dtype: str | None) -> LazyTensors:
+    """Complete the untrained tensors of another program's checkpoint from `model`, unless they include a tower."""
+    layout, read_saved = saved
+    multi_token = {name for name in layout if is_multi_token(name, config)}
+    if any(not name.startswith(NESTED_PREFIX) for name in layout.keys() - multi_token):
+        return saved
+    original, read_original = cast(of_folder(ModelFolder(model)), dtype)
+    # The two may lay out the multi-token layer's experts differently, so that layer comes whole from one of them.
+    added = {name: each for name, each in original.items() if not (multi_token and is_multi_token(name, config))}
+    return added | layout, lambda name: read_saved(name) if name in layout else read_original(name)
 
 
 def joined(trained: LazyTensors, untrained: LazyTensors) -> LazyTensors:
