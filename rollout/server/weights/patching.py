@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.distributed.weight_transfer.base import ParamMeta
-from vllm.model_executor.model_loader.reload import plan_loads
+from vllm.model_executor.model_loader.reload import plan_loads, trace
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 from vllm.platforms import current_platform
 
@@ -64,6 +64,8 @@ Plan = dict[str, list[Destination]]
 
 def trace_loader(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> Plan:
     """Find the tensors that the model's loader only copies, and where to. Call this after `start_reload`."""
+    # Gemma 4's loader detaches a key matrix to load it as the value matrix too. vLLM does not count that as a view.
+    trace.VIEW_OPS |= {torch.Tensor.detach}
     try:
         plan = plan_loads(model, [ParamMeta(name, each.dtype, tuple(each.shape)) for name, each in weights.items()])
     except RuntimeError as error:
