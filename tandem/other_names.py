@@ -37,6 +37,8 @@ OTHER_NAMES = {
     "rollout.temperature": "rollout_temperature actor_rollout_ref.rollout.temperature sampling.temperature",
     "rollout.top_p": "rollout_top_p actor_rollout_ref.rollout.top_p sampling.top_p",
     "rollout.top_k": "rollout_top_k actor_rollout_ref.rollout.top_k sampling.top_k",
+    "algorithm.mtp_weight": "mtp_loss_scaling_factor enable_mtp_training",
+    "server.speculative_tokens": "num_speculative_tokens",
     "rollout.custom_rm_path": "custom_reward_function custom_reward_function.path reward_funcs",
     "rollout.reward_kwargs": "custom_reward_function.reward_kwargs",
     "rollout.plugin_options": "custom_config_path",

@@ -65,3 +65,16 @@ def tiny(tmp_path_factory):
         return root / variant if (root / variant).exists() else write_model(root / variant, variant)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def with_multi_token(tmp_path_factory):
+    """Gives the folder of a small model, by its name in `tests.support.multi_token.MODELS`. Do not write to it."""
+    from tests.support.multi_token import write_model
+
+    root = tmp_path_factory.mktemp("multi-token")
+
+    def folder(name):
+        return root / name / "model" if (root / name).exists() else write_model(root / name, name)
+
+    return folder

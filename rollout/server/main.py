@@ -121,7 +121,8 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
         given = ModelFolder(name)
         # A trainer's versions are never in MXFP4, and only a GPU has kernels for it.
         keeps_mxfp4 = not settings.weights and bool(visible_gpus())
-        model = stack.enter_context(prepared(given, settings.quantization, keeps_mxfp4))
+        drafts = bool(settings.speculative_tokens)
+        model = stack.enter_context(prepared(given, settings.quantization, keeps_mxfp4, drafts))
         identity = identify(name, given, settings)
         log.info("Starting vLLM on %s.", model.path)
         began = time.monotonic()
@@ -131,7 +132,9 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
         stack.callback(engine.close)
         log.info("vLLM started in %.0f s.", time.monotonic() - began)
         gate = Gate(settings.drain)
-        follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank) if settings.weights else None
+        follower = None
+        if settings.weights:
+            follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank, drafts)
         if model is not given:
             discard_weights(model)
         service = RolloutService(engine, gate, follower, settings, identity)

@@ -12,10 +12,11 @@ import numpy as np
 from bridge.hf.expert_layouts import experts_of
 from bridge.hf.export import write_model
 from bridge.hf.fp8 import config_for, in_fp8
-from bridge.hf.model_folder import INDEX, ModelFolder, read_companions, read_json, write_companions
+from bridge.hf.model_folder import CONFIG, INDEX, ModelFolder, read_companions, read_json, write_companions
 from bridge.hf.moonlight_tokenizer import converted_files
 from bridge.hf.tensor_names import has_tower, name_in_memory
 from bridge.models.architecture import is_mxfp4
+from bridge.models.multi_token import COUNT_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +24,17 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 @contextmanager
-def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) -> Iterator[ModelFolder]:
+def prepared(
+    model: ModelFolder, quantization: str | None, keeps_mxfp4: bool, drafts: bool = False
+) -> Iterator[ModelFolder]:
     """Yield a folder that vLLM can start from: `model` itself, or a temporary copy.
 
     A copy is needed to quantize, and for a Mixtral saved by transformers 5, whose tensor names vLLM does not know.
     Unless the server `keeps_mxfp4`, experts in MXFP4 are unpacked to bfloat16, as they are in the trainer.
+    If it `drafts`, the model must have a multi-token layer, and a quantized copy includes that.
     """
+    if drafts:
+        model.with_multi_token().checked_parameters()
     stored = model.stored if experts_of(model.config) else {}
     sources = {name: tensor.source for name, tensor in stored.items() if ".experts." not in name}
     renamed = any(name != name_in_memory(source, model.config) for name, source in sources.items())
@@ -39,6 +45,7 @@ def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) ->
             yield unchanged_weights
         return
     if quantization:
+        model = model.with_multi_token() if drafts else model
         model.checked_parameters()
         config = config_for(model.config, quantization)
         source = {name: (np.dtype(dtype), model.stored[name].shape) for name, dtype in model.source_dtypes().items()}
@@ -52,7 +59,14 @@ def prepared(model: ModelFolder, quantization: str | None, keeps_mxfp4: bool) ->
     with tempfile.TemporaryDirectory(prefix="tandem-model-") as scratch:
         log.info("Writing a copy of the model for vLLM to %s.", scratch)
         write_model(Path(scratch), layout, read, config, read_companions(model.path) | files)
+        _count_multi_token_layers(Path(scratch), model)
         yield ModelFolder(scratch)
+
+
+def _count_multi_token_layers(copy: Path, model: ModelFolder) -> None:
+    """Give the copy the model's count of multi-token layers, so that the server knows their tensors in a version."""
+    counts = {key: model.config[key] for key in COUNT_KEYS if key in model.config}
+    (copy / CONFIG).write_text(json.dumps(read_json(copy / CONFIG) | counts))
 
 
 def _without_suppressed_tokens(model: ModelFolder) -> dict[str, bytes]:

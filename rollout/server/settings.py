@@ -71,6 +71,10 @@ class EngineSettings(Section):
     """Report which tokens top-p and top-k kept, as a run with rollout.top_p or rollout.top_k needs. `tandem run` sets
     it from those."""
 
+    speculative_tokens: NonNegativeInt = 0
+    """How many tokens the model's multi-token layer drafts at a time, for speculative decoding. 0 means none. It needs
+    a GPU."""
+
     drain: bool = False
     """Finish running requests before each swap of the weights, instead of continuing them on the new weights."""
 
@@ -98,6 +102,12 @@ class EngineSettings(Section):
             if type(size := arguments.get(name, 1)) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, not {size!r}")
         return arguments
+
+    @model_validator(mode="after")
+    def _speculates_in_one_way(self) -> Self:
+        if self.speculative_tokens and "speculative_config" in self.engine_args:
+            raise ValueError("Give either speculative_tokens or a speculative_config in engine_args")
+        return self
 
     @property
     def gpus_per_server(self) -> int:

@@ -48,7 +48,7 @@ def check(config: RunConfig, response: str | None, accelerator: str | None = Non
     model = read_model(config, with_weights=False)
     has_weights = Path(model.base_name).exists() and holds_weights(model.folder.path)
     if has_weights:
-        model.folder.checked_parameters()
+        model.trained_folder.checked_parameters()
     refuse_unused_settings(config, has_experts=model.architecture.experts is not None)
     check_algorithm_plugins(config)
     args = make_args(config, model)

@@ -136,7 +136,7 @@ def _check_candidates(candidates: Sequence[Candidate], model: CheckedModel) -> N
         if not candidate.config:
             continue
         same_context = {"max_position_embeddings": model.architecture.max_position_embeddings}
-        if read_architecture(candidate.config).model_copy(update=same_context) != model.architecture:
+        if read_architecture(candidate.config).policy.model_copy(update=same_context) != model.architecture.policy:
             raise UserError(f"{candidate.name} has another architecture than model.path. Give it as --model.path.")
         # The servers keep the tokenizer and the stop tokens of model.path.
         identity = describe(candidate.name, candidate.config, candidate.files or {})
@@ -168,7 +168,7 @@ def _publish(store: WeightStore, number: int, candidate: Candidate, config: RunC
         if not is_derived(name, model.folder.tied)
     }
     if model.quantized and not candidate.adapter:
-        layout, read = in_fp8(layout_of(weights), weights.__getitem__, model.folder.config)
+        layout, read = in_fp8(layout_of(weights), weights.__getitem__, candidate.config or model.folder.config)
         weights = {name: read(name) for name in layout}
     model_config = candidate.config and config_for(candidate.config, config.weights.quantization)
     store.push({WEIGHTS_SEQ_NO: number, "weights": weights}, config=model_config, adapter=candidate.adapter)

@@ -120,7 +120,7 @@ def _make_plan(config: RunConfig, placement: Placement | None, replay_folder: Pa
     check_sinks(config.metrics, config.insecure)
     check_is_not_own_output(config)
     model = read_model(config)
-    model.folder.checked_parameters()
+    model.trained_folder.checked_parameters()
     refuse_unused_settings(config, has_experts=model.architecture.experts is not None)
     check_algorithm_plugins(config)
 

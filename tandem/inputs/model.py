@@ -16,6 +16,7 @@ from bridge.hf.model_folder import CHAT_TEMPLATE, ModelFolder, read_companions
 from bridge.hf.tensor_names import has_tower
 from bridge.hf.tensors import NO_TENSORS, LazyTensors
 from bridge.models.architecture import Architecture, fp8_block, read_architecture
+from bridge.models.multi_token import with_multi_token
 from bridge.models.names import Parameter, adapted_modules, adapter_parameters
 from bridge.transfer.manifest import content_digest
 from rollout.data.prompts import read_template
@@ -57,6 +58,11 @@ class CheckedModel:
     """The PEFT config of the run's LoRA adapter, if it trains one."""
 
     @cached_property
+    def trained_folder(self) -> ModelFolder:
+        """`folder`, with the multi-token layer among the trained tensors if the run trains it."""
+        return self.folder.with_multi_token() if self.architecture.multi_token else self.folder
+
+    @cached_property
     def fingerprint(self) -> dict[str, str]:
         """Digests of the tokenizer and of the first rows of every tensor, which identify the model wherever it is."""
         # A tensor that stacks experts is cut along two axes, since two whole experts of each layer are gigabytes.
@@ -82,7 +88,7 @@ class CheckedModel:
         """The tensors that every copy of the trained model gets unchanged. An adapter leaves them in its base."""
         if self.adapter_config is not None:
             return NO_TENSORS
-        layout, read = untrained.of_folder(self.folder)
+        layout, read = untrained.of_folder(self.trained_folder)
         return layout, cache(read)  # Checkpoints and publishing share one copy in memory.
 
     @cached_property
@@ -104,7 +110,9 @@ def read_model(config: RunConfig, with_weights: bool = True) -> CheckedModel:
     """
     origin = open_origin(config, with_weights)
     folder = origin.folder
-    architecture = read_architecture(folder.config)
+    _check_multi_token(config, folder)
+    trained_config = with_multi_token(folder.config, bool(config.algorithm.mtp_weight))
+    architecture = read_architecture(trained_config)
     lora, quantization = config.lora, config.weights.quantization
     adapted = adapted_modules(architecture, lora.targets)
     if lora.rank and not adapted:
@@ -132,13 +140,31 @@ def read_model(config: RunConfig, with_weights: bool = True) -> CheckedModel:
         architecture=architecture,
         limits=Limits(architecture.vocab_size, _context(config, architecture), architecture, config.truncation.is_on),
         files=files,
-        published_config=config_for(folder.config, quantization),
+        published_config=config_for(trained_config, quantization),
         quantized=quantized_parameters(architecture) if quantization else [],
         adapter_config=adapter_config if lora.rank else None,
     )
     if origin.adapter:
         _add_adapter(model, origin.adapter, config, with_weights)
     return model
+
+
+def _check_multi_token(config: RunConfig, folder: ModelFolder) -> None:
+    """Refuse the settings that need a multi-token layer, if the model has none that they can use."""
+    drafts = any(group.speculative_tokens for group in config.server.all_groups().values())
+    if not (config.algorithm.mtp_weight or drafts):
+        return
+    read_architecture(folder.config)  # Any other fault of the config is not these settings'.
+    try:
+        read_architecture(with_multi_token(folder.config))
+    except UserError as error:
+        setting = "algorithm.mtp_weight" if config.algorithm.mtp_weight else "server.speculative_tokens"
+        raise UserError(f"{setting} cannot be used with {config.model.path}. {error} Remove the setting.") from None
+    if config.algorithm.mtp_weight and config.lora.rank:
+        raise UserError(
+            "algorithm.mtp_weight cannot be used with LoRA, because vLLM's drafter takes no adapter. "
+            "Remove it or lora.rank."
+        )
 
 
 def _add_adapter(model: CheckedModel, adapter: Path, config: RunConfig, with_weights: bool) -> None:

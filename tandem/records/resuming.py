@@ -120,10 +120,14 @@ def check_same_model(saved: Checkpoint, model: CheckedModel, advice: str = "Use 
     def mismatch(difference: str) -> UserError:
         return UserError(f"{saved.path} is a checkpoint of a run with {difference}. {advice}")
 
+    saved_architecture = read_architecture(saved.config)
     architecture = model.architecture.summary()
-    for field, value in read_architecture(saved.config).summary().items():
+    for field, value in saved_architecture.summary().items():
         if value != architecture.get(field):
             raise mismatch(f"another model: it has {field} = {value}, and {model.name} has {architecture.get(field)}")
+    if bool(saved_architecture.multi_token) != bool(model.architecture.multi_token):
+        weight = "above 0" if saved_architecture.multi_token else "of 0"
+        raise mismatch(f"an algorithm.mtp_weight {weight}, which cannot be turned on or off during a run")
     for part, digest in saved.info.source.items():
         if digest != model.fingerprint.get(part):
             raise mismatch(f"another model: the {part} of {model.name} are not those that it started from")

@@ -93,7 +93,7 @@ def make_recipe(
 
 def checkpoint_info(config: RunConfig, model: CheckedModel, step: int) -> Info:
     """Return the record of a checkpoint of `step`, without the position in the data."""
-    dtypes = model.folder.source_dtypes()
+    dtypes = model.trained_folder.source_dtypes()
     if config.weights.dtype == "float32":  # An export in 16 bits would not be the policy that was trained.
         dtypes = dict.fromkeys(dtypes, "float32")
     return Info(

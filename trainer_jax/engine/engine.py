@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
@@ -23,7 +22,7 @@ from trainer_jax.engine.compiling import compile_widths
 from trainer_jax.engine.gradient import Loss, MicrobatchTerms, add_gradient, loss_terms
 from trainer_jax.engine.loading import load_weights
 from trainer_jax.engine.memory import Budget
-from trainer_jax.engine.optimizer import Optimizer, check_same_optimizer
+from trainer_jax.engine.optimizer import Optimizer, check_same_optimizer, gradient_norms
 from trainer_jax.engine.planning import explaining_memory
 from trainer_jax.engine.publisher import Publisher
 from trainer_jax.engine.weight_diff import ChangeTracker
@@ -45,7 +44,7 @@ class LossResult(NamedTuple):
 
 class UpdateResult(NamedTuple):
     grad_norm: float
-    """The gradient's global norm, before clipping."""
+    """The gradient's global norm, before clipping. It leaves out a multi-token layer's."""
     skipped: bool
     """Whether the gradient was dropped, because it or the loss was not finite."""
 
@@ -107,7 +106,7 @@ class Engine:
         self._loss_programs: dict[Loss, Any] = {}
         self._gradient_programs: dict[Loss, Any] = {}
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, layout), out_shardings=self._shardings)
-        self._norm = jax.jit(optax.tree.norm, out_shardings=sharding(self._mesh))
+        self._norms = jax.jit(gradient_norms, out_shardings=sharding(self._mesh))
         lockstep.register(self)
 
     def initialise(self, folder: ModelFolder, seed: int = 0) -> None:
@@ -175,12 +174,12 @@ class Engine:
     def optim_step(self, learning_rate: float | None) -> UpdateResult:
         """Apply the gradient, and clear it. With a `learning_rate` of None, it is only measured and cleared."""
         gradient, is_loss_finite = self._take_gradient()
-        norm = float(self._norm(gradient))
-        is_finite = is_loss_finite and math.isfinite(norm)
+        norm, multi_token_norm = map(float, self._norms(gradient))
+        is_finite = is_loss_finite and math.isfinite(norm + multi_token_norm)
         if is_finite and learning_rate is not None:
             self.tracker.keep_published_bits()
             self.updates_begun += 1
-            self.optimizer.update(gradient, norm, learning_rate)
+            self.optimizer.update(gradient, norm, learning_rate, multi_token_norm)
         return UpdateResult(norm, skipped=not is_finite)
 
     def save(self, saver: Saver, info: Info, files: Mapping[str, bytes], also: Sequence["Engine"] = ()) -> None:

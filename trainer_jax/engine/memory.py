@@ -9,7 +9,14 @@ from bridge.errors import UserError, suggestion
 from bridge.models.architecture import Architecture
 from bridge.models.layer_kind import Workload
 from bridge.models.layers import LayerSpec
-from bridge.models.names import HEAD, Parameter, adapter_parameters, model_parameters, value_head
+from bridge.models.names import (
+    HEAD,
+    Parameter,
+    adapter_parameters,
+    model_parameters,
+    multi_token_parameters,
+    value_head,
+)
 from trainer_jax.engine.update_rules import update_rule
 from trainer_jax.kernels.block_sizes import head_chunk, query_block
 from trainer_jax.packing import padded_set_size, row_widths
@@ -88,11 +95,12 @@ def state_memory(
 
     `dtype` is that of the published weights. Frozen weights have it too, unless `frozen_dtype` is given.
     """
-    base = model_parameters(model)
+    base = model_parameters(model.policy)
     policy = adapter_parameters(model, lora.rank, lora.targets) if lora.rank else base
     critic = []
     if extra.critic:
         critic = [*(parameter for parameter in policy if parameter.pattern != HEAD), value_head(model)]
+    policy = [*policy, *multi_token_parameters(model)]
     trained = [*policy, *critic]
     moments = [len(update_rule(settings, each).method.moments) * _values([each], mesh) for each in trained]
     frozen = _values(base, mesh) if lora.rank or extra.reference else 0
@@ -130,10 +138,12 @@ class Budget(NamedTuple):
         work = self._workload(width)
         kept = 0
         largest_layer = 0
-        for layer, count in Counter(self.model.layers).items():
+        for layer, count in Counter(self.model.all_layers).items():
             kept_by_layer, peak = _layer_bytes(layer, work, remat)
             kept += count * kept_by_layer
             largest_layer = max(largest_layer, peak)
+        if self.model.multi_token:  # Its two inputs, their norms, the joined pair and its output.
+            kept += 7 * work.tokens * work.hidden_size * work.itemsize
         vocabulary = self.model.vocab_size // self.mesh.tensor
         head_and_gradient = vocabulary * work.hidden_size * (work.itemsize + 4)
         logits_and_gradient = vocabulary * head_chunk(work.tokens) * 4 * 2

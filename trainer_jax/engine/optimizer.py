@@ -12,6 +12,7 @@ from jax import Array
 
 from bridge.checkpoint.format import Checkpoint
 from bridge.errors import UserError
+from bridge.models.names import is_of_multi_token
 from trainer_jax.engine.update_rules import Adam, Muon, UpdateRule, update_rule
 from trainer_jax.model.weights import FlatWeights, Params
 from trainer_jax.parallel.sharding import sharding
@@ -105,6 +106,13 @@ def _update_by_layer(
     return weight, moments
 
 
+def gradient_norms(gradient: Params) -> tuple[Array, Array]:
+    """Return the global norm of the policy's gradient, and that of the multi-token layer's."""
+    of_policy = {name: array for name, array in gradient.items() if not is_of_multi_token(name)}
+    others = {name: array for name, array in gradient.items() if name not in of_policy}
+    return optax.tree.norm(of_policy), optax.tree.norm(others)
+
+
 def check_same_optimizer(checkpoint: Checkpoint, settings: TrainerSettings) -> None:
     """Raise `UserError` if the checkpoint holds the state of another optimizer than the settings name."""
     saved = checkpoint.info.optimizer
@@ -149,15 +157,19 @@ class Optimizer:
         """The dictionaries of `state` that are kept in device memory. Offloading leaves none."""
         return [] if self._offload else [arrays for key, arrays in self.state.items() if key != "count"]
 
-    def update(self, gradient: Params, norm: float, learning_rate: float) -> None:
-        """Update the weights. This empties `gradient`, whose global norm is `norm`, to free its memory on the way."""
+    def update(self, gradient: Params, norm: float, learning_rate: float, multi_token_norm: float = 0) -> None:
+        """Update the weights. This empties `gradient`, to free its memory on the way.
+
+        The two norms are those of `gradient_norms`. Each part is clipped by its own.
+        """
         state = self.state
         for name, like in self._weights.layout.items():
             rule = self._rules[name]
             moments = {key: jax.device_put(state[key].pop(name), like.sharding) for key in rule.method.moments}
             update = _update if rule.method.is_elementwise else _update_by_layer
+            own_norm = multi_token_norm if is_of_multi_token(name) else norm
             weight, moments = update(
-                rule, self._weights[name], moments, state["count"], gradient.pop(name), norm, learning_rate
+                rule, self._weights[name], moments, state["count"], gradient.pop(name), own_norm, learning_rate
             )
             self._weights[name] = jax.device_put(weight, like.sharding)
             for key in rule.method.moments:

@@ -50,7 +50,7 @@ def _muon(settings: TrainerSettings, parameter: Parameter) -> Adam | Muon:
 
     The embedding, the head and the routers have an independent row for each token or expert, so they take Adam.
     """
-    if parameter.layers and _is_matrix(parameter) and parameter.name not in (ROUTER, SHARED_GATE):
+    if parameter.layers and _is_matrix(parameter) and parameter.name_in_layer not in (ROUTER, SHARED_GATE):
         return Muon(settings.muon_momentum)
     return _adamw(settings, parameter)
 
@@ -60,6 +60,6 @@ OPTIMIZERS: dict[str, Callable[[TrainerSettings, Parameter], Adam | Muon]] = {"a
 
 
 def update_rule(settings: TrainerSettings, parameter: Parameter) -> UpdateRule:
-    is_frozen = parameter.name == ROUTER and settings.freeze_router
+    is_frozen = parameter.name_in_layer == ROUTER and settings.freeze_router
     weight_decay = settings.weight_decay if _is_matrix(parameter) and not is_frozen else 0.0
     return UpdateRule(OPTIMIZERS[settings.optimizer](settings, parameter), weight_decay, settings.max_grad_norm)

@@ -67,13 +67,16 @@ def _forward(
         shifted = logits - maximum[..., None]
         weights = jnp.exp(shifted)
         total = weights.sum(-1)
-        log_prob = jnp.where(is_target, shifted, 0).sum(-1) - jnp.log(total)
+        of_target = jnp.where(is_target, shifted, 0).sum(-1)
+        log_prob = of_target - jnp.log(total)
         entropy = jnp.log(total) - (weights * shifted).sum(-1) / total
-        of_chunk = log_prob, entropy, maximum, total
+        is_likeliest = (of_target == 0).astype(jnp.float32)
+        of_chunk = log_prob, entropy, is_likeliest, maximum, total
         return [result.at[chunk].set(part) for result, part in zip(results, of_chunk, strict=True)]
 
-    log_prob, entropy, maximum, total = jax.lax.fori_loop(0, chunks, score, [jnp.zeros(targets.shape)] * 4)
-    return (log_prob, entropy), (head, hidden, targets, kept, chunks, entropy, maximum, total)
+    zeros = [jnp.zeros(targets.shape)] * 5
+    log_prob, entropy, is_likeliest, maximum, total = jax.lax.fori_loop(0, chunks, score, zeros)
+    return (log_prob, entropy, is_likeliest), (head, hidden, targets, kept, chunks, entropy, maximum, total)
 
 
 def _backward(scoring: Scoring, saved: Any, d_outputs: Any) -> tuple[Array | None, ...]:
@@ -82,7 +85,7 @@ def _backward(scoring: Scoring, saved: Any, d_outputs: Any) -> tuple[Array | Non
     def add_chunk(chunk: Array, gradients: Any) -> Any:
         d_head, d_hidden = gradients
         logits, is_target = _logits(scoring, head, hidden[chunk], targets[chunk])
-        d_log_prob, d_entropy = (each[chunk][..., None] for each in d_outputs)
+        d_log_prob, d_entropy = (each[chunk][..., None] for each in d_outputs[:2])
         entropy, maximum, total = (each[chunk][..., None] for each in statistics)
         log_probs = _only_kept(scoring, logits, kept, chunk) - maximum - jnp.log(total)
         # Each logit's gradient has a term of minus its probability times this.
@@ -105,15 +108,17 @@ _differentiable = jax.custom_vjp(lambda *inputs: _forward(*inputs)[0], nondiff_a
 _differentiable.defvjp(_forward, _backward)
 
 
-def log_probs(
+def token_scores(
     scoring: Scoring,
     head: Float[Array, "vocab embed"],
     hidden: Float[Array, "rows tokens embed"],
     targets: Int[Array, "rows tokens"],
     wanted: Bool[Array, "rows tokens"],
     kept: Int[Array, "rows tokens kept"] | None = None,
-) -> tuple[Float[Array, "rows tokens"], Float[Array, "rows tokens"]]:
-    """Return each target's logprob, and the entropy of its distribution. Both are zero where a token is not wanted.
+) -> tuple[Float[Array, "rows tokens"], ...]:
+    """Return each target's logprob, the entropy of its distribution, and 1 if no token is likelier than the target.
+
+    All are zero where a token is not wanted.
 
     `kept` lists the tokens among which each target was sampled, padded with -1. The distribution is renormalised over
     them, or is over the whole vocabulary if the list is empty.
@@ -140,5 +145,13 @@ def log_probs(
     chunks = -(-wanted.sum(-1).max() // chunk_size)
     head = head.astype(jnp.float32)
     kept = None if kept is None else to_chunks(kept)
-    log_prob, entropy = _differentiable(scoring, head, to_chunks(hidden), to_chunks(targets), kept, chunks)
-    return from_chunks(log_prob), from_chunks(entropy)
+    scores = _differentiable(scoring, head, to_chunks(hidden), to_chunks(targets), kept, chunks)
+    return tuple(map(from_chunks, scores))
+
+
+def log_probs(
+    scoring: Scoring, head: Array, hidden: Array, targets: Array, wanted: Array, kept: Array | None = None
+) -> tuple[Array, Array]:
+    """Return the logprobs and the entropies of `token_scores`."""
+    log_prob, entropy, _ = token_scores(scoring, head, hidden, targets, wanted, kept)
+    return log_prob, entropy

@@ -12,10 +12,18 @@ from jax import Array
 from jaxtyping import Float
 
 from bridge.models.architecture import Architecture
-from bridge.models.names import FLOAT32, HEAD, TRAINED_IN_ROUTER, adapter_parameters, model_parameters, value_head
+from bridge.models.names import (
+    FLOAT32,
+    HEAD,
+    TRAINED_IN_ROUTER,
+    adapter_parameters,
+    is_of_multi_token,
+    model_parameters,
+    value_head,
+)
 from trainer_jax.kernels.attention import RESIDUAL
 from trainer_jax.kernels.dtypes import gathered_in
-from trainer_jax.model import head, router
+from trainer_jax.model import head, multi_token, router
 from trainer_jax.model.layers import Layer, Scan, plan_scans
 from trainer_jax.model.linear import Hidden, RMSNorm
 from trainer_jax.model.per_layer_embeddings import PerLayerInputs
@@ -45,7 +53,7 @@ class Scores(NamedTuple):
     by_token: tuple[Array, ...]
     """Arrays of [rows, tokens]: logprobs and entropies, or the critic's values."""
     sums: Statistics
-    """Sums over the trained tokens: `router.usage`, with a first axis for the sparse layers."""
+    """Sums over the trained tokens: `router.usage`, by sparse layer, and `multi_token.loss_sums`."""
 
 
 class Transformer(nnx.Module):
@@ -94,13 +102,16 @@ class Transformer(nnx.Module):
         self.per_layer_inputs = PerLayerInputs(weights, architecture.norm) if architecture.per_layer_embedding else None
         # There is one module for each distinct spec. Those that have the same parameter share its variable.
         self.layers = nnx.List[Layer]()
+        of_policy = [each for name, each in weights.items() if not is_of_multi_token(name)]
         for spec in dict.fromkeys(architecture.layers):
             number = architecture.layers.index(spec)
-            own = {each.parameter.name_in_layer: each for each in weights.values() if number in each.parameter.layers}
+            own = {each.parameter.name_in_layer: each for each in of_policy if number in each.parameter.layers}
             self.layers.append(Layer(own, spec, architecture.norm))
         self.final_norm = RMSNorm(weights, "final_norm", architecture.norm)
         self.head = weights.get("head.weight")
         self.value_head = weights.get("value_head.weight")
+        extra = architecture.multi_token
+        self.predictor = multi_token.MultiTokenPredictor(weights, extra, architecture.norm) if extra else None
 
     def split(self) -> tuple[nnx.GraphDef[Self], nnx.State[Any, Any], nnx.State[Any, Any]]:
         """Return the structure, the trained state and the frozen state. The states hold the model's own variables."""
@@ -172,6 +183,7 @@ class Transformer(nnx.Module):
     def log_probs(self, batch: Microbatch, temperature: float, entropy_learns: bool = False) -> Scores:
         """Run the whole model, and return each trained token's logprob and entropy."""
         x, statistics = self.run_layers(self.embed(batch), batch)
+        statistics |= self._multi_token_sums(x, batch, temperature)
         return Scores(self.score_tokens(x, batch, temperature, entropy_learns), statistics)
 
     def values(self, batch: Microbatch) -> Scores:
@@ -183,6 +195,21 @@ class Transformer(nnx.Module):
         x, _ = self.run_layers(self.embed(batch), batch)
         weight = self._gathered(self.value_head, self.value_head[...])
         return Scores((jnp.einsum("rte,e->rt", self.normalise(x), weight, preferred_element_type=jnp.float32),), {})
+
+    def _multi_token_sums(self, x: Hidden, batch: Microbatch, temperature: float) -> Statistics:
+        """Run the multi-token layer, if there is one, on the last hidden states. No gradient passes from it to them."""
+        if self.predictor is None:
+            return {}
+        graphdef, state = nnx.split(self.predictor)
+
+        def predict(state: Any, hidden: Hidden, embeddings: Hidden) -> Hidden:
+            arrays = {name: each[0] for name, each in by_name(state).items() if each.parameter.layers}
+            return nnx.merge(graphdef, self._gathered_state(state, arrays))(hidden, embeddings, batch, self.runtime)
+
+        hidden = self.normalise(x) if self.predictor.layout.after_final_norm else x
+        *inputs, head_matrix = jax.lax.stop_gradient((hidden, self.embed(batch), self.head_matrix()))
+        predicted = jax.checkpoint(predict, policy=REMAT[self.runtime.remat(x.shape[1])])(state, *inputs)
+        return multi_token.loss_sums(head.Scoring(self.runtime.mesh, temperature, False), head_matrix, predicted, batch)
 
     def _looked_up(self, table: Weight, batch: Microbatch) -> Array:
         """Take each token's row out of a table."""
@@ -289,7 +316,7 @@ class Transformer(nnx.Module):
         """
         if weight.parameter.name.endswith(FLOAT32):
             return array
-        if weight.parameter.name in TRAINED_IN_ROUTER and self.freeze_router:
+        if weight.parameter.name_in_layer in TRAINED_IN_ROUTER and self.freeze_router:
             array = jax.lax.stop_gradient(array)
         if weight.trained:
             return rounded(array, self.runtime.precision.published)

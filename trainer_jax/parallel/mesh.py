@@ -58,7 +58,7 @@ class MeshShape(NamedTuple):
 def _divisible_sizes(model: Architecture, tokens: int) -> list[tuple[str, str, int]]:
     """List the logical axis, the name and the value of each size that the mesh must divide evenly."""
     sizes = [("embed", "hidden_size", model.hidden_size)]
-    for layer in dict.fromkeys(model.layers):
+    for layer in dict.fromkeys(model.all_layers):
         for kind in layer.parts:
             sizes += [(axis, name, size) for axis, (name, size) in kind.divisible_sizes().items()]
     return [*sizes, ("vocab", "vocab_size", model.vocab_size), ("tokens", "trainer.tokens_per_microbatch", tokens)]

@@ -86,6 +86,10 @@ class AlgorithmSettings(Section):
     balance_weight: NonNegativeFloat = 0.0
     """The weight of the loss that evens out the load on a mixture's experts. It costs an extra forward pass."""
 
+    mtp_weight: NonNegativeFloat = 0.0
+    """The weight of the loss that trains the model's layer for multi-token prediction. That loss reaches no other
+    parameter. With 0, the layer is passed on unchanged."""
+
     minibatches: PositiveInt = 1
     """How many minibatches a batch's groups are divided into. Each gets its own optimizer update."""
 

@@ -170,12 +170,17 @@ def critic_terms(settings: Any, scores: tuple[PerToken], columns: Mapping[str, P
 def policy_loss(settings: Any, plugin: TokenLoss | None = None) -> Loss:
     """Return the policy's whole loss for the engine. `plugin` replaces the algorithm's token loss."""
 
-    def balance_term(sums: Mapping[str, Array], inputs: Mapping[str, Array]) -> Array:
-        return settings.balance_weight * balance(inputs[EXPERT_LOAD], sums["mass"])
+    def batch_term(sums: Mapping[str, Array], inputs: Mapping[str, Array]) -> Array:
+        term = jnp.zeros(())
+        if settings.balance_weight:
+            term += settings.balance_weight * balance(inputs[EXPERT_LOAD], sums["mass"])
+        if settings.mtp_weight:
+            term += settings.mtp_weight * sums["mtp_weighted_loss"]
+        return term
 
     return Loss(
         partial(policy_terms, plugin or LOSSES[settings.loss], settings),
-        batch_term=balance_term if settings.balance_weight else None,
+        batch_term=batch_term if settings.balance_weight or settings.mtp_weight else None,
         differentiates_entropy=bool(settings.entropy_weight or plugin),
         returned_terms=("log_probs",) if settings.is_supervised else ("logprob_gap",),
     )

@@ -47,6 +47,14 @@ def _routing_metrics(updates: Sequence[UpdateSums]) -> dict[str, float]:
     }
 
 
+def _multi_token_metrics(updates: Sequence[UpdateSums]) -> dict[str, float]:
+    """Return the multi-token layer's mean cross-entropy, and how often its likeliest token is the right one."""
+    measured = [update for update in updates if "mtp_tokens" in update]
+    tokens = sum(update["mtp_tokens"] for update in measured)
+    names = ("mtp_loss", "mtp_accuracy") if measured else ()
+    return {name: _ratio(sum(update[name] for update in measured), tokens) for name in names}
+
+
 def _estimated_entropy(items: Sequence[StepItem], updates: Sequence[UpdateSums]) -> float:
     """Estimate the mean entropy of all trained tokens, those that skipped the passes too, from the sampler's logprobs.
 
@@ -77,6 +85,7 @@ def supervised_metrics(
         "grad_norm": _mean(updates, "grad_norm"),
         "entropy": _ratio(sum(update["entropy"] for update in updates), visits),
         **_routing_metrics(updates),
+        **_multi_token_metrics(updates),
         "tokens": sum(len(item.tokens) for item in items),
         "trained_tokens": _count_trained(items),
         "skipped": all(update["skipped"] for update in updates),
@@ -126,7 +135,7 @@ def step_metrics(
         metrics["value"] = sum(update["value"] for update in critic) / _count_trained(visits)
         metrics["value_loss"] = _mean(critic, "loss")
         metrics["critic_grad_norm"] = _mean(critic, "grad_norm")
-    metrics |= _routing_metrics(policy)
+    metrics |= _routing_metrics(policy) | _multi_token_metrics(policy)
 
     groups = group_rewards(scored)
     with_equal_rewards = sum(len(set(rewards.values())) == 1 for rewards in groups)

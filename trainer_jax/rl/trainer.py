@@ -68,6 +68,8 @@ class Trainer:
         self.gaps: dict[int, np.ndarray] = {}
         """Each token's logprob gap in the last step, keyed by the position of its sample in the batch."""
 
+        if algorithm.mtp_weight:
+            folder = folder.with_multi_token()
         folder.checked_parameters()
         architecture = read_architecture(folder.config)
         settings, lora, precision = recipe.settings, recipe.lora, recipe.precision
@@ -90,12 +92,12 @@ class Trainer:
         # One frozen copy of the initial model serves as both LoRA's base and the reference of the KL penalty.
         initial = None
         if lora or algorithm.kl_weight:
-            initial = Transformer(architecture, self.plan.runtime, NOTHING)
+            initial = Transformer(architecture.policy, self.plan.runtime, NOTHING)
             load_weights(initial.frozen, folder, frozen_dtype)
 
         def trained_model(critic: bool) -> Transformer:
             return Transformer(
-                architecture,
+                architecture.policy if critic else architecture,
                 self.plan.runtime,
                 ADDED if lora else EVERYTHING,
                 lora=lora,
@@ -212,7 +214,7 @@ class Trainer:
 
         # Only the built-in losses, without further terms, are known to be zero wherever the advantage is.
         extras = algorithm.kl_weight, algorithm.entropy_weight, algorithm.distill_weight, algorithm.balance_weight
-        if not (any(extras) or self._recipe.loss):
+        if not (any(extras) or algorithm.mtp_weight or self._recipe.loss):
             step_items.skip_zero_advantage(items, algorithm.minibatches)
         active = step_items.active(items)
 

@@ -51,11 +51,20 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     # Given both, vLLM would prefer Mistral's own files to those that the trainer reads.
     if any(model.glob("consolidated*.safetensors")) and any(model.glob("model*.safetensors")):
         arguments = dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf") | arguments
+    if settings.speculative_tokens:
+        if on_cpu:
+            raise UserError("speculative_tokens needs a GPU: vLLM cannot speculate on a CPU. Remove the setting.")
+        arguments["speculative_config"] = speculative_config(settings.speculative_tokens)
     if on_cpu:
         return arguments
     check_gpu_dtype(settings, config)
     reloads = isinstance(settings, ServeSettings) and bool(settings.weights) and not settings.max_lora_rank
     return arguments | memory_limits(ModelFolder(model), arguments, reloads)
+
+
+def speculative_config(tokens: int) -> dict[str, Any]:
+    """Draft with the multi-token layer. Only standard rejection sampling keeps the policy's distribution."""
+    return {"method": "mtp", "num_speculative_tokens": tokens, "rejection_sample_method": "standard"}
 
 
 def _config_overrides(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -218,9 +218,14 @@ class Engine:
         if must_reload:
             await self.llm.wake_up(["weights"])  # Generation stays paused until the KV cache has its memory too.
             self._weights = "unconfirmed"
+        message = update(must_reload)
         await self.llm.start_weight_update()
-        await self.llm.update_weights(WeightTransferUpdateRequest(update(must_reload)))
+        await self.llm.update_weights(WeightTransferUpdateRequest(message))
         await self.llm.finish_weight_update()
+        if message.get("drafter"):
+            await self.llm.start_draft_weight_update()
+            await self.llm.update_weights(WeightTransferUpdateRequest(message | {"for_drafter": True}))
+            await self.llm.finish_weight_update()
 
     # Sleeping, so that a colocated trainer can use the GPU
 
@@ -245,7 +250,7 @@ class Engine:
     def _is_restorable(self) -> bool:
         """Return whether a version holds all that sleep level 2 discards.
 
-        A version lacks the draft model of speculative decoding, and the state of a quantizer other than FP8.
+        A version may lack the draft model of speculative decoding, and lacks the state of a quantizer other than FP8.
         """
         config = self.llm.vllm_config
         keeps_fp8_scales = config.model_config.sleep_preserve_parameter_names == FP8_ATTENTION_SCALES

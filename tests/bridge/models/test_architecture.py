@@ -26,7 +26,8 @@ NEEDED = {
 @pytest.mark.parametrize("family", [name for name, row in FAMILIES.items() if isinstance(row, Family)])
 def test_a_field_left_out_has_the_default_of_transformers(family):
     config = MINIMAL | NEEDED.get(family, {}) | {"model_type": family, "num_hidden_layers": 4}
-    ours, theirs = read_architecture(config), transformers.AutoConfig.for_model(**config)
+    in_transformers = config | {"model_type": "qwen2"} if family == "mimo" else config  # MiMo's config extends Qwen2's.
+    ours, theirs = read_architecture(config), transformers.AutoConfig.for_model(**in_transformers)
     for field in ("max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"):
         assert getattr(ours, field) == getattr(theirs, field)
     first = ours.attention_specs[0]

@@ -32,6 +32,7 @@ USERS = {
     "correction": ("masked", set(ALGORITHMS)),
     "minibatches": (2, set(ALGORITHMS)),
     "passes": (2, set(ALGORITHMS)),
+    "mtp_weight": (0.2, set(ALGORITHMS)),
     **dict.fromkeys(("kl_weight", "entropy_weight", "balance_weight", "distill_weight"), (0.1, set(ALGORITHMS))),
 }
 

@@ -18,12 +18,12 @@ from tests.support.states import nudged, state
 
 
 @asynccontextmanager
-async def following(model):
+async def following(model, drafts=False):
     llm, store, gate = AsyncMock(), WeightStore(), Gate(drain=False)
     llm.vllm_config.speculative_config = llm.vllm_config.model_config.quantization = None
     with serve_weights(store, "127.0.0.1:0") as server:
         engine = Engine(llm, rounds_float32=True)
-        follower = Follower(engine, gate, ModelFolder(model), server.address, 0)
+        follower = Follower(engine, gate, ModelFolder(model), server.address, 0, drafts)
         task = asyncio.create_task(follower.run())
         try:
             async with asyncio.timeout(60):
