@@ -15,6 +15,8 @@ from trainer_jax.packing import Microbatch
 
 class MultiHeadLatentAttention(nnx.Module):
     def __init__(self, weights: Weights, mixer: LatentAttention, layer: LayerSpec, norm: Norm) -> None:
+        if layer.rope is None:
+            raise ValueError("A layer of latent attention needs RoPE.")
         self.sizes = mixer
         self.rope = layer.rope
         self.spec = mixer.kernel_spec(layer.window)
