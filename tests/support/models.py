@@ -90,7 +90,7 @@ VARIANTS = {
         | {"q_lora_rank": None, "v_head_dim": 16, "scoring_func": "sigmoid", "n_group": 4, "topk_group": 2}
         | {"n_shared_experts": 2, "rope_parameters": YARN | ORIGINAL | {"mscale": 0.7, "mscale_all_dim": 1.3}},
     ),
-    "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 40, "v_head_dim": 40}),
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 40, "v_head_dim": 32}),
     "mistral": ("mistral", WINDOW | {"head_dim": 64}),
     "smollm3": ("smollm3", WINDOW | {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "use_sliding_window": True}),
     "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 48, "rope_parameters": LINEAR_IF_FULL}),
