@@ -11,7 +11,8 @@ from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import Architecture, fp8_block, is_mxfp4, read_architecture
 from bridge.models.latent_attention import LatentAttention
 from bridge.models.layers import LayerSpec
-from bridge.models.names import Parameter, adapter_parameters, model_parameters, tensor_shapes
+from bridge.models.multi_token import with_multi_token
+from bridge.models.names import Parameter, adapter_parameters, is_of_multi_token, model_parameters, tensor_shapes
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.memory import MIN_SEQUENCES, TOKENS_PER_SEQUENCE, sampling_bytes, update_bytes
 from rollout.server.settings import FrozenModel, ServerGroup
@@ -53,7 +54,8 @@ def _assumed_length(config: RunConfig, model: Architecture) -> int:
 
 def trainer_needs(config: RunConfig, gpus: int) -> dict[str, int]:
     """Return the trainer's bytes by purpose: its state, and the activations of a packed row with the longest sample."""
-    model = read_architecture(open_origin(config, with_weights=False).folder.config)
+    folder = open_origin(config, with_weights=False).folder
+    model = read_architecture(with_multi_token(folder.config, bool(config.algorithm.mtp_weight)))
     settings, dtype = config.trainer, config.weights.dtype
     mesh = choose_mesh(settings, model, gpus)
     state = state_memory(model, mesh, settings, config.lora, config.algorithm.filled().extra_state, dtype)
@@ -76,7 +78,7 @@ def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> Server
     frozen = isinstance(group, FrozenModel)
     folder = model_of(config, group)
     try:
-        model = read_architecture(folder.config)
+        model = read_architecture(with_multi_token(folder.config, bool(group.speculative_tokens)))
     except UserError:
         if not isinstance(group, FrozenModel):
             raise
@@ -94,7 +96,7 @@ def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> Server
     if is_mxfp4(folder.config) and (frozen or not updates):  # A server that is sent weights unpacks the experts.
         packed = [parameter for parameter in sizes if {"expert_embed", "expert_mlp"} <= set(parameter.axes)]
         sizes |= {each: int(_values_per_gpu(each, model, group) * mxfp4.BYTES_PER_VALUE) for each in packed}
-    adapter = adapter_parameters(model, group.max_lora_rank) if group.max_lora_rank else []
+    adapter = adapter_parameters(model.policy, group.max_lora_rank) if group.max_lora_rank else []
 
     # The first and the last stage of a pipeline have one matrix of the vocabulary's size each.
     stages = arguments.get("pipeline_parallel_size", 1)
@@ -107,7 +109,7 @@ def server_needs(config: RunConfig, group: ServerGroup, updates: bool) -> Server
 
     tokens = group.max_model_len or _assumed_length(config, model)
     cache_itemsize = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else itemsize
-    caches = sum(_cache_bytes(layer, tokens, group, cache_itemsize) for layer in model.layers)
+    caches = sum(_cache_bytes(layer, tokens, group, cache_itemsize) for layer in model.all_layers)
     cache = arguments.get("kv_cache_memory_bytes") or caches * layers // model.num_hidden_layers
 
     per_token = 4 * model.hidden_size + 3 * (model.intermediate_size or 0) // group.tensor_parallel_size
@@ -140,7 +142,8 @@ def _values_per_gpu(parameter: Parameter, model: Architecture, group: ServerGrou
     tensor = group.tensor_parallel_size
     parts = dict.fromkeys(("vocab", "heads", "mlp", "fused_mlp", "shared_mlp"), tensor)
     if "kv_heads" in parameter.axes:  # With fewer heads than GPUs, several GPUs hold the same head.
-        _, heads = model.layers[parameter.layers[0]].mixer.divisible_sizes()["kv_heads"]
+        layer = model.all_layers[-1 if is_of_multi_token(parameter.name) else parameter.layers[0]]
+        _, heads = layer.mixer.divisible_sizes()["kv_heads"]
         parts["kv_heads"] = min(tensor, heads)
     # vLLM spreads experts over the data ranks too.
     parts["experts"] = group.gpus_per_server // group.engine_args.get("pipeline_parallel_size", 1)

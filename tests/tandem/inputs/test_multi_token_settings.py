@@ -11,7 +11,9 @@ from bridge.models.multi_token import with_multi_token as marked
 from bridge.models.names import model_parameters, tensor_shapes
 from tandem.config import RunConfig
 from tandem.inputs.model import read_model
+from tandem.launch.memory_needs import server_needs, trainer_needs
 from tests.support import models
+from tests.support.towers import tensors
 
 TRAINS = {"algorithm": {"mtp_weight": 0.2}}
 DRAFTS = {"server": {"speculative_tokens": 2}}
@@ -64,3 +66,15 @@ def test_lora_can_draft_but_cannot_train_the_layer(with_multi_token):
 def test_two_ways_of_speculating_are_refused():
     with pytest.raises(ValidationError, match="either speculative_tokens or a speculative_config"):
         configure("model", server={"speculative_tokens": 1, "engine_args": {"speculative_config": {}}})
+
+
+def test_the_memory_plans_count_the_layer(with_multi_token):
+    folder = with_multi_token("mimo")
+    values = sum(each.numel() for name, each in tensors(folder).items() if "mtp_layers" in name)
+    plain, trains, drafts = (configure(folder, **sections) for sections in ({}, TRAINS, DRAFTS))
+    (state, row), (more_state, larger_row) = (trainer_needs(config, 1).values() for config in (plain, trains))
+    assert more_state - state == values * 4 * 5  # The weights, Adam's two moments and two gradients.
+    assert larger_row > row
+    server, drafting = (server_needs(config, config.server, updates=True) for config in (plain, drafts))
+    assert drafting.weights - server.weights == values * 2
+    assert drafting.cache == server.cache * 3 // 2
