@@ -60,8 +60,9 @@ def test_a_run_exports_and_syncs_the_whole_model(tiny, tmp_path):
         assert adapters.distance(towers.reference(folder), towers.reference(model)) > 0.1
 
 
-def test_an_adapter_is_served_as_it_is_trained_and_loads_in_peft(tiny, tmp_path):
-    model = towers.with_tower(tiny("gemma3"), tmp_path / "model")
+@pytest.mark.parametrize("variant", ["gemma3", "qwen3.5-moe"])
+def test_an_adapter_is_served_as_it_is_trained_and_loads_in_peft(tiny, tmp_path, variant):
+    model = towers.with_tower(tiny(variant), tmp_path / "model")
     run = train(tmp_path, model, "--lora.rank", "4")
     adapted = peft.PeftModel.from_pretrained(towers.reference(model), run / "model")
     assert peft.get_peft_model_state_dict(adapted).keys() == tensors(run / "model").keys()
