@@ -205,3 +205,13 @@ def test_check_takes_the_model_with_text_tasks_and_refuses_one_with_media(nested
         tasks.write(json.dumps(row | {"label": 1}) + "\n")
     with pytest.raises(UserError, match=r"line 11.*(text only|only text)"):
         check(load_config(config, {}), None, "H100", 1)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("variant", ["qwen3.5-moe-blocks", "gemma4-blocks"])
+def test_transformers_loads_the_whole_model_in_fp8(nested, tmp_path, variant):
+    export = round_trip(nested(variant), tmp_path, quantization="fp8")
+    widened = round_trip(export, tmp_path / "back")
+    assert "quantization_config" not in config_of(widened)
+    assert adapters.distance(towers.reference(export), towers.reference(widened)) < 1e-3
+    assert adapters.distance(towers.reference(export), towers.reference(nested(variant))) > 1e-2
