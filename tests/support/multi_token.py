@@ -39,7 +39,6 @@ MODELS = {
     "glm4-moe": ("glm4-moe", DEEPSEEK),
     "glm4-moe-lite": ("glm4-moe-lite", DEEPSEEK),
     "glm4-moe-blocks": ("glm4-moe-blocks", DEEPSEEK),
-    "qwen3.5-text": ("qwen3.5-text", QWEN),
     "qwen3.5-moe-nested": ("qwen3.5-moe", QWEN),
     "qwen3-next": ("qwen3-next", QWEN),
 }

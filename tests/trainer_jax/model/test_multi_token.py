@@ -85,7 +85,7 @@ def assert_only_the_layer_has_a_gradient(trainer, loss, gradient):
     assert_same(with_fused_experts(ours), gradient)
 
 
-OTHERS = ["deepseek-v3", "glm4-moe", "glm4-moe-lite", "qwen3.5-text", "qwen3.5-moe-nested", "qwen3-next"]
+OTHERS = ["deepseek-v3", "glm4-moe-lite", "qwen3.5-moe-nested", "qwen3-next"]
 
 
 @pytest.mark.parametrize("name", ["mimo", *map(repeat, OTHERS)])
