@@ -14,7 +14,7 @@ def enable() -> None:
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
     gdn_attention.register_cpu_gdn_attention_ops = lambda: None
-    torch.ops.vllm.cpu_gdn_attention_core = _run
+    torch.ops.vllm.cpu_gdn_attention_core = _run  # type: ignore[attr-defined]
 
 
 def _run(qkv: Tensor, b: Tensor, a: Tensor, output: Tensor, layer_name: Any) -> None:
