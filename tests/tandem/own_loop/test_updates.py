@@ -12,7 +12,7 @@ from peft import PeftModel
 
 import tandem
 from bridge.errors import UserError
-from tests.support import models
+from tests.support import models, towers
 from tests.support.algorithm_formulas import TEMPERATURE
 from tests.support.own_loop import small_trainer
 
@@ -148,3 +148,12 @@ def test_a_wrong_or_unread_setting_is_refused(tiny, settings, message):
 def test_a_model_object_is_refused(reference):
     with pytest.raises(UserError, match="must be a path or a name on the hub, but it is a LlamaForCausalLM"):
         tandem.Trainer(reference)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}])
+def test_an_export_keeps_the_tower_and_the_multi_token_layer(tiny, tmp_path, settings):
+    model = towers.with_tower(tiny("qwen3.5-text"), tmp_path / "model")
+    with small_trainer(model, weights_dtype="bfloat16", **settings) as trainer:
+        exported = towers.tensors(trainer.export(tmp_path / "export", merge=True))
+    torch.testing.assert_close(exported, towers.tensors(model), rtol=0, atol=0, check_dtype=False)
