@@ -13,6 +13,7 @@ import numpy as np
 from bridge.errors import UserError
 from bridge.hf.tensors import Layout, LazyTensors, ReadTensor
 from bridge.models.architecture import Architecture, read_architecture
+from bridge.models.gated_delta import GatedDeltaNet
 from bridge.models.layers import KINDS
 from bridge.models.names import MULTI_TOKEN_PROJECTION, ROUTER, Parameter, model_parameters
 
@@ -64,7 +65,19 @@ def quantized_parameters(model: Architecture) -> list[Parameter]:
     has_experts = any(spec.stacks == 2 for spec in quantized)
     if not quantized or (model.experts and not has_experts):
         raise UserError(f"FP8 needs {'experts' if model.experts else 'layers'} whose sizes are multiples of {BLOCK}.")
+    if any(spec.name_in_layer == "layers.delta_qkv.weight" for spec in quantized):
+        _check_keys_are_whole_blocks(model)
     return quantized
+
+
+def _check_keys_are_whole_blocks(model: Architecture) -> None:
+    """vLLM cuts Qwen3.5's `in_proj_qkv` into queries, keys and values, and cannot cut through a block."""
+    for layer in model.layers:
+        if isinstance(layer.mixer, GatedDeltaNet) and layer.mixer.key_features % BLOCK:
+            raise UserError(
+                "vLLM cannot load this model in FP8: linear_num_key_heads times linear_key_head_dim is "
+                f"{layer.mixer.key_features}, which is not a multiple of {BLOCK}. Leave the quantization unset."
+            )
 
 
 def config_for(config: Mapping[str, Any], quantization: str | None) -> dict[str, Any]:

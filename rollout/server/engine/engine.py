@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
@@ -26,7 +26,7 @@ from bridge.hf.adapter import Adapter
 from bridge.process_memory import keep_freed_memory
 from bridge.versions import NO_VERSION, Version
 from rollout.server.engine.adapters import write_for_vllm, zero_adapter
-from rollout.server.engine.arguments import FP8_ATTENTION_SCALES, engine_arguments
+from rollout.server.engine.arguments import FP8_ATTENTION_SCALES, check_runs_without_latent_cache, engine_arguments
 from rollout.server.engine.liveness import Liveness
 from rollout.server.engine.replies import VersionStarts, replies, sampling_params, tag_of
 from rollout.server.errors import ContextExceeded
@@ -71,6 +71,8 @@ class Engine:
             if type(current_platform).__module__.startswith("vllm."):
                 # vLLM's own CPU build has blocks of 128 tokens, and the prefix cache shares only whole blocks.
                 arguments.setdefault("block_size", 32)
+        if envs.VLLM_MLA_DISABLE:
+            check_runs_without_latent_cache(model)
         if settings.report_kept_tokens:
             arguments["return_sampling_mask"] = True
             os.environ[REPORTS_MASKS] = "1"

@@ -63,3 +63,15 @@ def test_fp8_and_bfloat16_spare_what_vllm_keeps_wider():
 def test_a_config_that_would_be_computed_wrongly_is_refused_by_name(fields, named):
     with pytest.raises(UserError, match=named):
         read_architecture(TEXT | fields)
+
+
+def test_fp8_is_refused_only_where_vllm_would_cut_a_block_between_queries_and_keys():
+    narrow = TEXT | {"linear_num_key_heads": 2, "linear_key_head_dim": 32}
+    with pytest.raises(UserError, match="linear_key_head_dim is 64, which is not a multiple of 128"):
+        quantized_parameters(read_architecture(narrow))
+
+    def quantized_modules(fields):
+        return {each.pattern.split(".")[-2] for each in quantized_parameters(read_architecture(narrow | fields))}
+
+    assert "in_proj_qkvz" in quantized_modules({"model_type": "qwen3_next", "rope_parameters": ROPE})
+    assert "in_proj_qkv" not in quantized_modules({"linear_key_head_dim": 16})

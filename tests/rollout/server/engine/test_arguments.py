@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+import os
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -204,3 +205,23 @@ def test_a_mixture_reports_its_routing_and_leaves_its_experts_without_adapters(t
     assert {"qkv_proj", "o_proj"} <= set(sparse.lora_target_modules)
     assert {"experts", "gate", "gate_up_proj", "down_proj"}.isdisjoint(sparse.lora_target_modules)
     assert (bool(dense.enable_return_routed_experts), dense.lora_target_modules) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("extra_width", "environment", "is_refused"), [(8, {}, True), (0, {}, False), (8, {"VLLM_MLA_DISABLE": "0"}, False)]
+)
+def test_values_wider_than_keys_are_refused_without_a_latent_cache(
+    tiny, monkeypatch, tmp_path, extra_width, environment, is_refused
+):
+    others = {name: value for name, value in os.environ.items() if name != "VLLM_MLA_DISABLE"}
+    monkeypatch.setattr(os, "environ", others | environment)
+    monkeypatch.setattr(type(current_platform), "is_cpu", lambda _: True)
+    config = ModelFolder(tiny("glm4-moe-lite")).config
+    width = config["qk_nope_head_dim"] + config["qk_rope_head_dim"] + extra_width
+    model = hollow(tmp_path, config | {"v_head_dim": width})
+    if is_refused:
+        with pytest.raises(UserError, match=rf"v_head_dim \({width}\) exceeds .* Set VLLM_MLA_DISABLE=0"):
+            started_with(model, EngineSettings(), monkeypatch)
+    else:
+        _, limits = started_with(model, EngineSettings(), monkeypatch)
+        assert limits
