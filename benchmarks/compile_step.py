@@ -1,22 +1,25 @@
 """Compiles the sharded step for accelerators that this machine lacks, and compares its memory with `tandem check`'s.
 
-Run it as `python -m benchmarks.compile_step CASE`, with `jax[tpu]` or `jax[cuda13]` installed.
+For a GPU it also counts the program's operations, memory traffic and collectives. Run it as
+`python -m benchmarks.compile_step CASE`, with `jax[tpu]` or `jax[cuda13]` installed.
 """
 
 import argparse
 import os
 import time
+from pathlib import Path
 
 import jax
 from jax.experimental import topologies
 
+from benchmarks.hlo.report import Step, report
 from benchmarks.shapes import PUBLISHED
 from bridge.models.architecture import read_architecture
 from trainer_jax.engine.engine import Engine
 from trainer_jax.engine.memory import GIB, Budget, platform_of, state_memory, usual_capacity
 from trainer_jax.kernels.selection import kernels_for
 from trainer_jax.model.precision import Precision
-from trainer_jax.model.transformer import Transformer
+from trainer_jax.model.transformer import REMAT, Transformer
 from trainer_jax.model.weights import EVERYTHING, Runtime
 from trainer_jax.packing import Microbatch, row_width
 from trainer_jax.parallel.mesh import MeshShape
@@ -71,7 +74,7 @@ def described_devices(case: str) -> list:
 
 
 def trace(case: str, mesh, **changes):
-    """Return the traced step, the plan of its memory, and what was chosen.
+    """Return the traced step, the plan of its memory, and the width of rows and the rematerialisation that it has.
 
     A `Trainer` would load weights, which described devices cannot hold, so this builds an abstract `Engine` itself.
     """
@@ -95,23 +98,44 @@ def trace(case: str, mesh, **changes):
         routed = (*shape, model.num_hidden_layers, model.experts.per_token)
         batch = batch._replace(experts=jax.ShapeDtypeStruct(routed, "i2", sharding=whole.sharding))
     plan = state | budget.activations(width, remat := budget.remat(width))
-    return engine.trace_gradient(losses.policy_loss(algorithm), batch), plan, f"rows of {width}, {remat}"
+    return engine.trace_gradient(losses.policy_loss(algorithm), batch), plan, width, remat
 
 
-if __name__ == "__main__":
+def compile_case(case: str, remat: str, row: int | None) -> tuple[str, int]:
+    """Compile a case and print its memory. Return its optimized HLO and the width of its rows."""
+    began, mesh = time.monotonic(), arrange(MeshShape(*CASES[case][3]), described_devices(case))
+    traced, plan, width, remat = trace(case, mesh, remat=remat, tokens_per_microbatch=row)
+    program = traced.lower().compile()
+    used = program.memory_analysis()
+    step = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
+    planned, compiled = sum(plan.values()) / GIB, (step + plan["optimizer state"]) / GIB
+    print(f"{case} (rows of {width}, {remat}): planned {planned:.1f} GiB, compiled {compiled:.1f} GiB", end=" ")
+    print(f"in {time.monotonic() - began:.0f} s", flush=True)
+    return program.as_text(), width
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=CASES)
-    parser.add_argument("--remat", default="auto", choices=["auto", "full", "matmuls", "none"])
+    parser.add_argument("--remat", default="auto", choices=["auto", *REMAT])
+    parser.add_argument("--row", type=int, help="the width of rows, in place of the one that the memory plan chooses")
+    parser.add_argument("--largest", type=int, default=0, metavar="N", help="list the N largest sources of traffic")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write each case's optimized HLO to CASE.hlo there")
+    parser.add_argument("--hlo", type=Path, metavar="FILE", help="count this optimized HLO, and compile nothing")
     flags = parser.parse_args()
+    if flags.hlo and not (len(flags.cases) == 1 and flags.row):
+        parser.error("--hlo needs the one case and the --row for which the file was compiled.")
     os.environ.update(NO_CLOUD)
     jax.config.update("jax_platforms", "cpu")
     for case in flags.cases:
-        began, mesh = time.monotonic(), arrange(MeshShape(*CASES[case][3]), described_devices(case))
-        traced, plan, chosen = trace(case, mesh, remat=flags.remat)
-        used = traced.lower().compile().memory_analysis()
-        step = (
-            used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
-        )
-        planned, compiled = sum(plan.values()) / GIB, (step + plan["optimizer state"]) / GIB
-        print(f"{case} ({chosen}): planned {planned:.1f} GiB, compiled {compiled:.1f} GiB", end=" ")
-        print(f"in {time.monotonic() - began:.0f} s", flush=True)
+        name, accelerator, _, mesh, _ = CASES[case]
+        hlo, width = (flags.hlo.read_text(), flags.row) if flags.hlo else compile_case(case, flags.remat, flags.row)
+        if flags.save:
+            flags.save.mkdir(parents=True, exist_ok=True)
+            (flags.save / f"{case}.hlo").write_text(hlo)
+        if platform_of(accelerator) == "gpu":
+            print(report(Step(PUBLISHED[name], MeshShape(*mesh), width), hlo, flags.largest), flush=True)
+
+
+if __name__ == "__main__":
+    main()
