@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.kept_tokens import MAX_KEPT, MAX_TOP_K, KeptTokens
+from trainer_jax.balancing import Pieces, even_rows
 
 # The row and the columns of each response in a micro-batch, keyed by its item's index.
 Places = dict[int, tuple[int, slice]]
@@ -108,6 +109,12 @@ class _Group(NamedTuple):
         return len(self.prefix) + sum(item.length for _, item in self.items)
 
     @property
+    def pairs(self) -> int:
+        """The number of pairs of a query and a key that it sees, which is what attention's work grows with."""
+        prefix = len(self.prefix)
+        return _causal_pairs(prefix) + sum(_causal_pairs(item.length, prefix) for _, item in self.items)
+
+    @property
     def least_width(self) -> int:
         """The narrowest row that holds the prefix with any one of the responses."""
         _, longest = self.items[0]
@@ -126,10 +133,21 @@ class _Group(NamedTuple):
                 rest.items.append((index, item))
         return taken, rest
 
+    def pieces(self) -> list[list[tuple[int, Item]]]:
+        """Divide the items into sets that may go to different rows. Only a long response repays copying the prefix."""
+        long = [[indexed] for indexed in self.items if indexed[1].length > len(self.prefix)]
+        short = self.items[len(long) :]
+        return [*long, short] if short else long
+
 
 class _Row(NamedTuple):
     width: int
     groups: list[_Group]
+
+
+def _causal_pairs(tokens: int, earlier: int = 0) -> int:
+    """Count the keys that `tokens` consecutive queries see, if each also sees `earlier` tokens before them."""
+    return tokens * earlier + tokens * (tokens + 1) // 2
 
 
 def row_width(length: int, tokens_per_row: int) -> int:
@@ -207,8 +225,19 @@ def _narrowed(rows: list[_Row], count: int, widths: Iterable[int]) -> list[_Row]
     return rows
 
 
-def _balanced(rows: list[_Row], count: int) -> list[list[_Group]]:
-    """Spread the same groups evenly over `count` rows. If a row would then overflow, they stay as they were."""
+def _by_work(rows: list[_Row], count: int) -> list[_Row]:
+    """Order the rows so that the `count` of a micro-batch have similar work. Full rows have no room to trade it.
+
+    The last micro-batch keeps its rows, which are the emptiest, so that it can be narrowed.
+    """
+    if count == 1:
+        return rows
+    last = (len(rows) - 1) // count * count
+    return sorted(rows[:last], key=lambda row: (-row.width, -sum(group.pairs for group in row.groups))) + rows[last:]
+
+
+def _spread(rows: list[_Row], count: int) -> list[list[_Group]]:
+    """Spread the same groups by their tokens over `count` rows. If a row would overflow, they stay as they were."""
     spread: list[list[_Group]] = [[] for _ in range(count)]
     loads = np.zeros(count, int)
     groups = [group for row in rows for group in row.groups]
@@ -217,6 +246,26 @@ def _balanced(rows: list[_Row], count: int) -> list[list[_Group]]:
         spread[emptiest].append(group)
         loads[emptiest] += group.length
     return spread if loads.max() <= rows[0].width else [row.groups for row in rows]
+
+
+def _balanced(rows: list[_Row], count: int) -> list[list[_Group]]:
+    """Give `count` rows about the same work, at the same width. A response that leaves its group copies the prefix."""
+    spread = _spread(rows, count)
+    if count == 1:
+        return spread
+    groups = [(row, group) for row, in_row in enumerate(spread) for group in in_row]
+    found = [(row, number, items) for number, (row, group) in enumerate(groups) for items in group.pieces()]
+    piece_rows, numbers, piece_items = zip(*found, strict=True)
+    prefixes = [group.prefix for _, group in groups]
+    prefix_sizes = np.array([(len(prefix), _causal_pairs(len(prefix))) for prefix in prefixes])
+    alone = [_Group(prefixes[number], items) for _, number, items in found]
+    sizes = np.array([(group.length, group.pairs) for group in alone]) - prefix_sizes[list(numbers)]
+    new_rows = even_rows(Pieces(np.array(piece_rows), sizes, np.array(numbers), prefix_sizes), count, rows[0].width)
+
+    by_row: list[dict[int, _Group]] = [{} for _ in range(count)]
+    for row, number, items in zip(new_rows, numbers, piece_items, strict=True):
+        by_row[row].setdefault(number, _Group(prefixes[number], [])).items.extend(items)
+    return [list(in_row.values()) for in_row in by_row]
 
 
 def _padding(rows: int, width: int, columns: Iterable[str], routing: tuple[int, int] | None) -> Microbatch:
@@ -299,6 +348,7 @@ def pack(
     """
     largest_set = max((item.kept.counts.max() for item in items if item.kept is not None), default=0)
     all_rows = _fill_rows(_group_by_prefix(enumerate(items)), tokens_per_row, widest)
+    all_rows = _by_work(all_rows, rows_per_batch)
     for first in range(0, len(all_rows), rows_per_batch):
         rows = all_rows[first : first + rows_per_batch]
         if first + rows_per_batch >= len(all_rows):

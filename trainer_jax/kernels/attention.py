@@ -12,7 +12,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Bool, Int
 
 from bridge.models.layer_kind import AttentionSpec
+from trainer_jax.balancing import deal_blocks
 from trainer_jax.kernels.block_sizes import query_block
+from trainer_jax.parallel.exchange import exchange, routes
 from trainer_jax.parallel.mesh import MESH_AXES
 from trainer_jax.parallel.sharding import laid_out, sharding
 
@@ -22,7 +24,7 @@ Attend = Callable[..., Array]
 RESIDUAL = "attention"
 
 QUERY_AXES = ("batch", "tokens", "heads")
-# Under context parallelism a device keeps its own queries, and gathers the keys and values of the whole row.
+# Under context parallelism a device has a share of the queries, and gathers the keys and values of the whole row.
 KEY_AXES = ("batch", None, "kv_heads")
 
 
@@ -32,7 +34,7 @@ class Row(NamedTuple):
     ends: Int[Array, "keys"]
     positions: Int[Array, "keys"]
     columns: Int[Array, "queries"]
-    """The queries' places in the row."""
+    """The queries' places in the row. They are consecutive within each of a kernel's blocks, but not across them."""
 
 
 class Kernel(NamedTuple):
@@ -46,6 +48,10 @@ class Kernel(NamedTuple):
     """Takes the spec, the plan, and the arguments of `Attend` without their axis of rows."""
     least_width: int = 0
     """Narrower rows take the plain formula."""
+    dense_mask: bool = False
+    """Whether the plan stores the mask of every query and key."""
+    skips_blocks: bool = True
+    """Whether it skips hidden keys. Only then do some queries cost more than others."""
 
 
 def visible(row: Row, window: int | None, keys: Int[Array, "keys"] | None = None) -> Bool[Array, "queries keys"]:
@@ -105,7 +111,7 @@ def blockwise(block: int) -> Kernel:
         blocks = query.reshape(-1, block, *query.shape[1:]), row.columns.reshape(-1, block)
         return checkpoint_name(jax.lax.collapse(jax.lax.map(attend_block, blocks), 0, 2), RESIDUAL)
 
-    return Kernel("plain attention in blocks", block, lambda spec, row: row, attend)
+    return Kernel("plain attention in blocks", block, lambda spec, row: row, attend, skips_blocks=False)
 
 
 def _plain_attention(spec: AttentionSpec, ends: Array, positions: Array, mesh: Mesh) -> Attend:
@@ -122,8 +128,15 @@ def _plain_attention(spec: AttentionSpec, ends: Array, positions: Array, mesh: M
     return attend
 
 
+def _deals_queries(spec: AttentionSpec, kernel: Kernel, queries_per_device: int, devices: int) -> bool:
+    """Say whether context shards should trade blocks of queries, since a sequence's later ones see more keys."""
+    has_short_window = spec.window is not None and spec.window <= queries_per_device  # That evens the work by itself.
+    return devices > 1 and kernel.skips_blocks and queries_per_device > kernel.block and not has_short_window
+
+
 def _kernel_attention(spec: AttentionSpec, ends: Array, positions: Array, mesh: Mesh, kernel: Kernel) -> Attend:
-    queries_per_device = ends.shape[1] // mesh.shape["context"]
+    devices = mesh.shape["context"]
+    queries_per_device = ends.shape[1] // devices
     on_each_device = partial(jax.shard_map, mesh=mesh, check_vma=False)
     of_plans = PartitionSpec((*MESH_AXES["batch"], "context"))
     of_queries = sharding(mesh, *QUERY_AXES).spec
@@ -133,15 +146,25 @@ def _kernel_attention(spec: AttentionSpec, ends: Array, positions: Array, mesh: 
     # Each device has one row, so these two functions take away the axis of rows and put it back.
     @on_each_device(in_specs=sharding(mesh, "batch").spec, out_specs=of_plans)
     def plan(ends: Array, positions: Array) -> Any:
-        first = jax.lax.axis_index("context") * queries_per_device
-        columns = first + jnp.arange(queries_per_device + -queries_per_device % kernel.block)
-        row = Row(_whole_blocks(ends.squeeze(0), kernel.block), _whole_blocks(positions[0], kernel.block), columns)
-        return jax.tree.map(lambda x: x[None], kernel.plan(spec, row))
+        ends, positions = _whole_blocks(ends.squeeze(0), kernel.block), _whole_blocks(positions[0], kernel.block)
+        here = jax.lax.axis_index("context")
+        starts = queries_per_device * jnp.arange(devices)[:, None] + jnp.arange(0, queries_per_device, kernel.block)
+        both_ways = None
+        if _deals_queries(spec, kernel, queries_per_device, devices):
+            dealt = deal_blocks(ends, starts.ravel(), kernel.block, spec.window, devices)
+            starts, both_ways = starts.ravel()[dealt], routes(dealt)
+        columns = (starts[here, :, None] + jnp.arange(kernel.block)).ravel()
+        return jax.tree.map(lambda x: x[None], (kernel.plan(spec, Row(ends, positions, columns)), both_ways))
 
     @on_each_device(in_specs=(of_plans, of_queries, of_keys, of_keys, *of_sinks), out_specs=of_queries)
     def attend(plan: Any, query: Array, key: Array, value: Array, *sinks: Array) -> Array:
-        arrays = [_whole_blocks(each[0], kernel.block) for each in (query, key, value)]
-        output = kernel.attend(spec, jax.tree.map(lambda x: x[0], plan), *arrays, *sinks)
+        plan, both_ways = jax.tree.map(lambda x: x[0], plan)
+        query, key, value = (_whole_blocks(each[0], kernel.block) for each in (query, key, value))
+        if both_ways is None:
+            output = kernel.attend(spec, plan, query, key, value, *sinks)
+        else:
+            out, back = both_ways
+            output = exchange(kernel.attend(spec, plan, exchange(query, out, back), key, value, *sinks), back, out)
         return output[None, :queries_per_device]
 
     return partial(attend, plan(ends, positions))
