@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bridge.process_memory import keep_freed_memory
 from rollout.server.gpu.devices import visible_gpus
+from tandem.training.libtpu_flags import set_libtpu_flags
 
 
 def _allow_pinned_memory() -> None:
@@ -32,8 +33,10 @@ def _use_compilation_cache() -> None:
 
 
 def configure_process(several_hosts: bool = False) -> None:
-    """Set up pinned memory, the compilation cache, thread switching and the allocator."""
+    """Set up pinned memory, libtpu, the compilation cache, thread switching and the allocator."""
     _allow_pinned_memory()
+    if find_spec("libtpu"):
+        set_libtpu_flags()
     # Several hosts need a cache that they all see, which `trainer_jax.engine.compiling.share_cache` sets up later.
     if not several_hosts:
         _use_compilation_cache()
