@@ -43,8 +43,10 @@ def _kernels(platform: str) -> dict[str, Kernel]:
     """Return Tandem's kernel at each tiling, by name. A CPU runs the GPU kernel in interpret mode."""
     if platform == "tpu":
         from trainer_jax.kernels.splash import splash
+        from trainer_jax.kernels.tpu_flash import tpu_flash
 
-        return {f"splash {block}": splash(block) for block in (512, 1024, 256)}
+        makers = {"flash": tpu_flash, "splash": splash}
+        return {f"{name} {block}": make(block) for name, make in makers.items() for block in (512, 1024, 256)}
     from trainer_jax.kernels.flash import Tiling, flash
 
     tilings = [Tiling(*each) for each in TILINGS] if platform == "gpu" else [Tiling(32, 16, interpret=True)]

@@ -34,8 +34,9 @@ class Choice(NamedTuple):
 def _import_kernels(platform: str, dtype: str) -> list[Kernel]:
     if platform == "tpu":
         from trainer_jax.kernels.splash import splash
+        from trainer_jax.kernels.tpu_flash import tpu_flash
 
-        return [splash()]
+        return [tpu_flash(), splash()]
     if platform == "gpu":
         from trainer_jax.kernels.flash import Tiling, flash
 

@@ -26,11 +26,13 @@ from trainer_jax.kernels.flash import Tiling, flash, visits
 from trainer_jax.kernels.selection import TOLERANCE, choose, deviation, first_correct, kernels_for
 from trainer_jax.kernels.splash import splash
 from trainer_jax.kernels.tiled import BLOCK, TILED
+from trainer_jax.kernels.tpu_flash import tpu_flash
 from trainer_jax.packing import Item, pack
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
 
 KERNELS = {"flash": flash(Tiling(32, 16, interpret=True)), "splash": splash(128, interpret=True), "plain": None}
+KERNELS["TPU flash"] = tpu_flash(128, interpret=True)
 KERNELS["plain in blocks"] = blockwise(100)
 KERNELS["tiled"] = TILED._replace(least_width=0)
 SMALL = read_architecture(PUBLISHED["Qwen3-0.6B"] | {"num_attention_heads": 2, "num_key_value_heads": 1})
@@ -101,7 +103,8 @@ FULL_SPEC = AttentionSpec(query_heads=4, key_heads=2, key_width=24, value_width=
         ("plain", FULL_SPEC),
         ("plain in blocks", FULL_SPEC._replace(value_width=40)),
         ("tiled", FULL_SPEC),
-        pytest.param("splash", FULL_SPEC, marks=pytest.mark.slow),
+        pytest.param("TPU flash", FULL_SPEC, marks=pytest.mark.slow),
+        repeat("splash", FULL_SPEC),
         ("flash", FULL_SPEC._replace(value_width=40)),
         repeat("flash", FULL_SPEC._replace(value_width=160, window=70, sinks=False)),
         repeat("flash", FULL_SPEC._replace(key_width=192, value_width=128, scale=0.07, window=None, sinks=False)),
@@ -189,7 +192,11 @@ def test_flash_skips_the_blocks_outside_a_window_that_counts_positions(window):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mesh", "remat"),
-    [("flash", {"fsdp": 1}, "matmuls"), ("splash", {"fsdp": 2, "context": 2}, "full")],
+    [
+        ("flash", {"fsdp": 1}, "matmuls"),
+        ("TPU flash", {"fsdp": 2, "context": 2}, "full"),
+        repeat("splash", {"fsdp": 2, "context": 2}, "full"),
+    ],
 )
 def test_the_trainers_gradient_is_the_same_with_a_kernel(make_trainer, make_samples, name, mesh, remat):
     fused = make_trainer("qwen3", mesh=mesh, remat=remat, options={"kernels": [KERNELS[name]]})
@@ -223,7 +230,7 @@ def test_tiled_attention_visits_only_the_tiles_in_which_a_key_is_seen():
         assert order[:count].tolist() == np.flatnonzero(wanted).tolist()
 
 
-@pytest.mark.parametrize("name", ["flash", "splash"])
+@pytest.mark.parametrize("name", ["flash", "TPU flash", repeat("splash")])
 def test_rounding_to_bfloat16_passes_the_check_with_room_to_spare(name):
     assert 0 < deviation(KERNELS[name], mesh_of(), SMALL, "bfloat16") < TOLERANCE / 4
 
