@@ -50,7 +50,6 @@ def trainer(make_trainer):
     ("mesh", "tokens", "remat"),
     [
         repeat({"fsdp": 4}, 128, "full"),
-        ({"fsdp": 4}, 512, "full"),  # One device has most of the step, and one has nothing but padding.
         ({"fsdp": 1}, 32, "none"),
         repeat({"fsdp": 1, "tensor": 2, "context": 2}, 640, "full"),
         ({"fsdp": 2, "tensor": 2, "context": 2}, 128, "matmuls"),
@@ -63,6 +62,15 @@ def test_the_gradient_is_the_same_for_any_split(trainer, make_trainer, make_samp
     ours, theirs = (policy_gradient(each, make_samples()) for each in (split, trainer))
     assert_same(ours.gradient, theirs.gradient)
     assert ours.sums == pytest.approx(theirs.sums, rel=1e-4, abs=1e-6)
+
+
+def test_a_group_may_spread_over_the_rows_or_leave_some_empty(trainer, make_trainer, make_samples):
+    split, samples = make_trainer(mesh={"fsdp": 4}, tokens_per_microbatch=512, remat="full"), make_samples()
+    # The first group's prompt is one token. The last group's is longer than its responses, so they stay together.
+    for some in samples[:4], samples[-4:]:
+        ours, theirs = (policy_gradient(each, some) for each in (split, trainer))
+        assert_same(ours.gradient, theirs.gradient)
+        assert ours.sums == pytest.approx(theirs.sums, rel=1e-4, abs=1e-6)
 
 
 def test_each_device_holds_its_share_of_parameters_and_optimizer_state(make_trainer, make_samples):
