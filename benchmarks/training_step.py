@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--width", type=int, help="Tandem's tokens_per_microbatch")
     parser.add_argument("--peer-widths", nargs="+", type=int, default=PEER_TOKENS, help="the baselines' micro-batches")
-    parser.add_argument("--remat", default="auto", choices=["auto", "full", "matmuls", "none"])
+    parser.add_argument("--remat", default="auto", choices=["auto", "full", "attention", "matmuls", "none"])
     parser.add_argument("--scale", type=float, default=1, help="multiplies every length, for a CPU")
     parser.add_argument("--shrink", type=int, default=1, help="divides the layers and the vocabulary, for a CPU")
     parser.add_argument("--limit", type=float, default=1200, metavar="SECONDS", help="for each process")

@@ -160,9 +160,10 @@ class TrainerSettings(Section):
     """The usual width of a packed row, in tokens. A micro-batch has data x fsdp x expert rows, and a longer sample gets
     a wider row. It changes the gradient only by rounding. By default it is chosen to fit the memory."""
 
-    remat: Literal["auto", "full", "matmuls", "none"] = "auto"
-    """What the backward pass recomputes to save memory: each whole layer ("full"), all but the matrix products
-    ("matmuls"), or nothing ("none"). "auto" takes "matmuls" if that fits, and else "full"."""
+    remat: Literal["auto", "full", "attention", "matmuls", "none"] = "auto"
+    """What the backward pass recomputes to save memory: each whole layer ("full"), all but attention's output
+    ("attention"), all but that and the matrix products ("matmuls"), or nothing ("none"). "auto" takes the first of
+    "matmuls", "attention" and "full" that fits."""
 
     fused_attention: bool = True
     """Use an attention kernel that skips masked blocks. On GPUs and TPUs it is first checked against the plain

@@ -26,7 +26,6 @@ from tandem.reporting.sinks import check_sinks
 from trainer_jax.engine.memory import (
     ADVICE,
     GIB,
-    GPU_SHARE,
     Budget,
     capacity_of,
     platform_of,
@@ -133,7 +132,8 @@ def _show_memory(
     show(f"That is {total / capacity:.0%} of its {capacity / GIB:.0f} GiB. The last two parts are estimates.")
     show(f"The backward pass has remat = {remat}.")
     if total > default_capacity:
-        show(f"JAX takes {GPU_SHARE:.0%} of a GPU. Give it more with XLA_CLIENT_MEM_FRACTION=0.95.")
+        share = default_capacity / capacity
+        show(f"The trainer takes {share:.0%} of a GPU that it has to itself. XLA_CLIENT_MEM_FRACTION gives it more.")
 
 
 def _try_first_tasks(args: Args, tasks: TaskMix, held_out: list[PromptSet[Any]], response: str | None) -> None:

@@ -40,6 +40,7 @@ from tandem.inputs.rollout_args import check_algorithm_plugins, distills, make_a
 from tandem.inputs.tasks import count_steps, read_evaluator, read_tasks
 from tandem.inputs.unused_settings import refuse_unused_settings
 from tandem.launch.colocation import Colocation
+from tandem.launch.gpu_shares import lone_trainer_environment
 from tandem.launch.launcher import Launcher
 from tandem.launch.placement import Placement
 from tandem.records.run_folder import RunFolder
@@ -67,6 +68,7 @@ def run_trainer(config: RunConfig, placement: Placement | None = None, replay_fo
     # These must be set before anything imports JAX, including a plugin.
     os.environ.update(placement.trainer_environment if placement else {})
     os.environ.update(jax_environment())
+    os.environ.update(lone_trainer_environment(os.environ))
     configure_process(config.trainer.hosts.several)
     with _joining_hosts(config) as process_index:
         if process_index == 0:

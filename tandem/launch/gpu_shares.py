@@ -1,7 +1,7 @@
 """Divides the memory of shared GPUs between the trainer and the servers, by what their models need.
 
 Each process gets the least that it needs, and the processes on a GPU split the rest of it evenly. A share that the
-user has set is kept.
+user has set is kept. A trainer that shares its GPUs with nobody takes nearly all of them.
 """
 
 import logging
@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bridge.errors import UserError
-from rollout.server.gpu.devices import least_memory
+from rollout.server.gpu.devices import describe_gpus, least_memory, visible_gpus
 from rollout.server.gpu.memory import CONTEXT_BYTES
 from rollout.server.settings import ServerGroup
 from tandem.config import RunConfig
 from tandem.doctor.host import trainer_uses_gpus
 from tandem.launch.memory_needs import server_needs, trainer_needs
 from tandem.launch.placement import Placement, section_of
-from trainer_jax.engine.memory import GIB, GPU_SHARE
+from trainer_jax.engine.memory import GIB, GPU_SHARE, lone_share
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ COLOCATED_SHARE = 0.85
 # JAX has two names for its share, and refuses to be given both.
 JAX_SHARE = "XLA_CLIENT_MEM_FRACTION"
 OLD_JAX_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# The driver itself holds less than this of an idle GPU.
+IDLE_BYTES = GIB
 TRAINER = "the trainer"
 ADVICE = (
     "Lower rollout.max_total_tokens, server.max_model_len or a share that is set above, or use more GPUs. With a "
@@ -92,6 +94,23 @@ def share_memory(
         listed = ", ".join(f"{share:.0%} for {name}" for name, share in shares.items())
         log.info("Shares of a GPU's memory: %s.", listed)
     return _with_shares(placement, shares)
+
+
+def lone_trainer_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable that gives the trainer nearly all of each visible GPU, if they are idle and it has no share.
+
+    Call this once the placement's variables are set: they hide the servers' GPUs, and give the share of shared ones.
+    """
+    if JAX_SHARE in environment or OLD_JAX_SHARE in environment:
+        return {}
+    if not (visible_gpus() and trainer_uses_gpus(environment)):
+        return {}
+    shares = []
+    for gpu in describe_gpus(visible_gpus()):
+        if gpu.memory is None or gpu.free is None or gpu.memory - gpu.free > IDLE_BYTES:
+            return {}
+        shares.append(lone_share(gpu.memory))
+    return {JAX_SHARE: str(min(shares))}
 
 
 def _users_of_shared_gpus(placement: Placement, with_trainer: bool) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ class FakeGpu(NamedTuple):
     mebibytes: int | None = 46068
     name: str = "NVIDIA L40S"
     capability: tuple[int, int] | None = (8, 9)
+    used_mebibytes: int = 0
 
 
 def _reported(value, error=pynvml.NVML_ERROR_NOT_SUPPORTED):
@@ -28,6 +29,10 @@ def install_driver(monkeypatch, gpus, slices=None, version="580.65.06"):
         _reported(devices.get(uuid), error)
         return uuid
 
+    def memory(uuid):
+        total = _reported(devices[uuid].mebibytes) * 2**20
+        return SimpleNamespace(total=total, free=total - devices[uuid].used_mebibytes * 2**20)
+
     functions = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -38,7 +43,7 @@ def install_driver(monkeypatch, gpus, slices=None, version="580.65.06"):
         "nvmlDeviceGetUUID": lambda uuid: uuid,
         "nvmlDeviceGetName": lambda uuid: devices[uuid].name,
         "nvmlDeviceGetCudaComputeCapability": lambda uuid: _reported(devices[uuid].capability),
-        "nvmlDeviceGetMemoryInfo": lambda uuid: SimpleNamespace(total=_reported(devices[uuid].mebibytes) * 2**20),
+        "nvmlDeviceGetMemoryInfo": memory,
     }
     for name, function in functions.items():
         monkeypatch.setattr(pynvml, name, function)

@@ -94,9 +94,9 @@ class Engine:
         # These states hold the model's own variables, so they see every assignment to `params` and `frozen`.
         graphdef, *self._states = model.split()
 
-        def score(trained: Any, frozen: Any, batch: Microbatch, differentiates_entropy: bool = False) -> Scores:
+        def score(trained: Any, frozen: Any, batch: Microbatch, *of_head: Any) -> Scores:
             merged = nnx.merge(graphdef, trained, frozen)
-            return merged.values(batch) if is_critic else merged.log_probs(batch, temperature, differentiates_entropy)
+            return merged.values(batch) if is_critic else merged.log_probs(batch, temperature, *of_head)
 
         layout = self.params.layout
         self._score = score

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from trainer_jax.model.head import TokenLoss
 from trainer_jax.model.transformer import Scores
 from trainer_jax.model.weights import Params, to_flat
 from trainer_jax.packing import Microbatch
 
 Arrays = Mapping[str, Array]
-# Takes the trained and the frozen weights, a micro-batch, and whether the entropy needs a gradient.
-Score = Callable[[Any, Any, Microbatch, bool], Scores]
+# Takes the trained and frozen weights, a micro-batch, whether the entropy needs a gradient, and a loss for the head.
+Score = Callable[[Any, Any, Microbatch, bool, TokenLoss | None], Scores]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class Loss:
     returned_terms: tuple[str, ...] = ()
     """The terms that the caller wants for each token, besides their sums."""
 
+    is_elementwise: bool = False
+    """Whether a token's terms depend on that token alone, in arrays of any shape. The head is then faster."""
+
+    def weighted_terms(self, scores: Any, columns: Arrays) -> dict[str, Array]:
+        terms = self.token_terms(scores, columns)
+        return terms | {"loss": terms["loss"] * columns.get("weight", 1)}
+
 
 class MicrobatchTerms(NamedTuple):
     sums: dict[str, Array]
@@ -43,13 +51,18 @@ class MicrobatchTerms(NamedTuple):
 
 
 def loss_terms(
-    score: Score, loss: Loss, trained: Any, frozen: Any, loss_inputs: Arrays, batch: Microbatch
+    score: Score,
+    loss: Loss,
+    trained: Any,
+    frozen: Any,
+    loss_inputs: Arrays,
+    batch: Microbatch,
+    in_head: TokenLoss | None = None,
 ) -> MicrobatchTerms:
-    """Return the terms of the micro-batch's loss."""
+    """Return the terms of the micro-batch's loss. Given `in_head`, the head sums that as the term "loss"."""
     is_trained = batch.columns["mask"] > 0
-    scores = score(trained, frozen, batch, loss.differentiates_entropy)
-    terms = loss.token_terms(scores.by_token, batch.columns)
-    terms = terms | {"loss": terms["loss"] * batch.columns.get("weight", 1)}
+    scores = score(trained, frozen, batch, loss.differentiates_entropy, in_head)
+    terms = loss.weighted_terms(scores.by_token, batch.columns)
     terms = {name: jnp.where(is_trained, values, 0) for name, values in terms.items()}
     sums = {name: values.sum(dtype=jnp.float32) for name, values in terms.items()} | dict(scores.sums)
     if loss.batch_term:
@@ -62,8 +75,13 @@ def add_gradient(
 ) -> tuple[Params, MicrobatchTerms]:
     """Return `gradient` plus the gradient of the micro-batch's loss, and the loss's terms."""
 
+    def token_loss(scores: Any, columns: Arrays) -> Array:
+        return loss.weighted_terms(scores, columns)["loss"]
+
     def evaluate(trained: Any) -> tuple[Array, MicrobatchTerms]:
-        terms = loss_terms(score, loss, trained, frozen, loss_inputs, batch)
+        terms = loss_terms(
+            score, loss, trained, frozen, loss_inputs, batch, token_loss if loss.is_elementwise else None
+        )
         return terms.sums["loss"], terms
 
     added, terms = jax.grad(evaluate, has_aux=True)(trained)

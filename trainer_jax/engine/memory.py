@@ -41,6 +41,9 @@ ACCELERATORS = {
 }
 # JAX takes this share of a GPU, unless XLA_CLIENT_MEM_FRACTION gives another.
 GPU_SHARE = 0.75
+# A trainer that is alone on a GPU takes up to this share. It leaves at least these bytes to CUDA and NCCL.
+LONE_SHARE = 0.92
+OUTSIDE_JAX = 4 * GIB
 # Activations must fit this many times over, since they are only estimated and memory gets fragmented.
 MARGIN = 1.3
 ITEMSIZE = {"bfloat16": 2, "float32": 4}
@@ -62,9 +65,15 @@ def platform_of(accelerator: str) -> str:
     return "tpu" if accelerator.lower().startswith(("tpu-", "v")) else "gpu"
 
 
+def lone_share(memory: int) -> float:
+    """Return the share that a trainer takes of a GPU with these bytes, if no other process uses it."""
+    return max(GPU_SHARE, min(LONE_SHARE, math.floor(100 * (1 - OUTSIDE_JAX / memory)) / 100))
+
+
 def usual_capacity(accelerator: str) -> int:
-    """Return the bytes of one such accelerator that JAX takes by default."""
-    return int(capacity_of(accelerator) * (GPU_SHARE if platform_of(accelerator) == "gpu" else 1))
+    """Return the bytes of one such accelerator that a trainer takes by default, if it is alone on it."""
+    capacity = capacity_of(accelerator)
+    return int(capacity * lone_share(capacity)) if platform_of(accelerator) == "gpu" else capacity
 
 
 def _values(parameters: Iterable[Parameter], mesh: MeshShape) -> int:
@@ -132,6 +141,8 @@ class Budget(NamedTuple):
     """The dtype of activations. On a CPU they take four bytes whatever this says."""
     top_k: int = 0
     """The most tokens that the sampler keeps at top-p or top-k, or 0 if it keeps all."""
+    dense_mask: bool = False
+    """Whether the attention kernel stores its whole mask, as the one that a TPU falls back on does."""
 
     def activations(self, width: int, remat: str) -> dict[str, int]:
         """Estimate the bytes that a micro-batch with rows of `width` tokens takes at the peak of its backward pass."""
@@ -178,8 +189,10 @@ class Budget(NamedTuple):
     def _mask_bytes(self, width: int, work: Workload) -> int:
         if not self.fused:
             return work.scores_per_head
-        # Only splash attention stores its mask, as 32-bit numbers, in three orders.
-        return work.tokens * width * 4 * 3 if self.platform == "tpu" else 0
+        if self.dense_mask:  # Splash attention stores it as 32-bit numbers, in three orders.
+            return work.tokens * width * 4 * 3
+        # A TPU's kernel reads up to two numbers for each query and three for each key, each repeated in 128 lanes.
+        return (2 * work.tokens + 3 * width) * 128 * 4 if self.platform == "tpu" else 0
 
     def _fits(self, width: int, remat: str) -> bool:
         return sum(self.activations(width, remat).values()) * MARGIN <= self.room
@@ -188,7 +201,9 @@ class Budget(NamedTuple):
         """Choose what the backward pass computes again, for rows of `width` tokens."""
         if self.settings.remat == "auto":
             # It never chooses "none": what that keeps besides the products is cheaper to compute again than to store.
-            return "matmuls" if self._fits(width, "matmuls") else "full"
+            # Plain attention computes its scores again even if its output is kept.
+            levels = ("matmuls", "attention") if self.fused else ("matmuls",)
+            return next((level for level in levels if self._fits(width, level)), "full")
         if self.settings.remat == "none" and self.model.experts:
             return "matmuls"  # "none" would keep every layer's gathered experts.
         return self.settings.remat
@@ -236,5 +251,8 @@ def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int
     layer_input = work.tokens * work.hidden_size * work.itemsize
     if layer.per_layer_embedding:  # The embedding, its two sources and its gradient.
         layer_input += 4 * work.tokens * layer.per_layer_embedding.size * work.itemsize
-    kept = layer_input + {"full": 0, "matmuls": products, "none": all_activations}[remat]
+    attended = 0
+    if spec := layer.mixer.kernel_spec(layer.window):  # Each head's output, and the logarithm of its softmax's sum.
+        attended = work.tokens * spec.query_heads // work.tensor_devices * (spec.value_width * work.itemsize + 4)
+    kept = layer_input + {"full": 0, "attention": attended, "matmuls": products, "none": all_activations}[remat]
     return kept, all_activations + sum(part.temporary for part in parts)

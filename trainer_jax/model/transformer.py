@@ -38,6 +38,7 @@ Statistics = dict[str, Array]
 # What the backward pass keeps of a layer, besides its input. A gathered weight is never kept.
 REMAT = {
     "full": jax.checkpoint_policies.save_only_these_names(router.CHOICE),
+    "attention": jax.checkpoint_policies.save_only_these_names(RESIDUAL, router.CHOICE),
     "matmuls": jax.checkpoint_policies.save_from_both_policies(
         jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
         jax.checkpoint_policies.save_only_these_names(RESIDUAL, router.CHOICE),
@@ -53,7 +54,7 @@ class Scores(NamedTuple):
     by_token: tuple[Array, ...]
     """Arrays of [rows, tokens]: logprobs and entropies, or the critic's values."""
     sums: Statistics
-    """Sums over the trained tokens: `router.usage`, by sparse layer, and `multi_token.loss_sums`."""
+    """Sums over the trained tokens: `router.usage`, by sparse layer, `multi_token.loss_sums`, and a given "loss"."""
 
 
 class Transformer(nnx.Module):
@@ -170,21 +171,34 @@ class Transformer(nnx.Module):
         return self._gathered(weight, weight[...])
 
     def score_tokens(
-        self, x: Hidden, batch: Microbatch, temperature: float, entropy_learns: bool = False
-    ) -> tuple[Array, Array]:
+        self,
+        x: Hidden,
+        batch: Microbatch,
+        temperature: float,
+        entropy_learns: bool = False,
+        loss: head.TokenLoss | None = None,
+    ) -> Scores:
         """Turn the last layer's hidden states into each trained token's logprob and entropy.
 
-        The entropy has a gradient only if `entropy_learns`.
+        The entropy has a gradient only if `entropy_learns`. Given a `loss`, only its sum has a gradient, and the head
+        makes three products in place of four.
         """
         scoring = head.Scoring(self.runtime.mesh, temperature, entropy_learns, self.architecture.logit_cap)
         is_trained = batch.columns["mask"] > 0
-        return head.log_probs(scoring, self.head_matrix(), self.normalise(x), batch.targets, is_trained, batch.kept)
+        inputs = scoring, self.head_matrix(), self.normalise(x), batch.targets, is_trained, batch.kept
+        if loss is None:
+            return Scores(head.log_probs(*inputs), {})
+        by_token, total = head.scores_and_loss(*inputs, loss, batch.columns)
+        return Scores(by_token, {"loss": total})
 
-    def log_probs(self, batch: Microbatch, temperature: float, entropy_learns: bool = False) -> Scores:
-        """Run the whole model, and return each trained token's logprob and entropy."""
+    def log_probs(
+        self, batch: Microbatch, temperature: float, entropy_learns: bool = False, loss: head.TokenLoss | None = None
+    ) -> Scores:
+        """Run the whole model, and return what `score_tokens` does, with the layers' statistics."""
         x, statistics = self.run_layers(self.embed(batch), batch)
         statistics |= self._multi_token_sums(x, batch, temperature)
-        return Scores(self.score_tokens(x, batch, temperature, entropy_learns), statistics)
+        scores = self.score_tokens(x, batch, temperature, entropy_learns, loss)
+        return Scores(scores.by_token, statistics | scores.sums)
 
     def values(self, batch: Microbatch) -> Scores:
         """Run the whole critic, and return each token's value."""

@@ -89,6 +89,7 @@ def cross_entropy(tokens: Tokens, settings: Any) -> PerToken:
 
 
 TokenLoss = Callable[[Tokens, Any], "Clipped | PerToken"]
+# The head applies these to a few tokens at a time, so no token's loss may depend on another token.
 LOSSES: dict[str, TokenLoss] = {
     loss.__name__: loss for loss in (clip, episode_clip, weighted, trust_region, cross_entropy)
 }
@@ -183,6 +184,7 @@ def policy_loss(settings: Any, plugin: TokenLoss | None = None) -> Loss:
         batch_term=batch_term if settings.balance_weight or settings.mtp_weight else None,
         differentiates_entropy=bool(settings.entropy_weight or plugin),
         returned_terms=("log_probs",) if settings.is_supervised else ("logprob_gap",),
+        is_elementwise=plugin is None,
     )
 
 
@@ -192,6 +194,7 @@ def summed_loss(settings: Any, plugin: TokenLoss | None = None) -> Loss:
         partial(summed_terms, plugin or LOSSES[settings.loss], settings),
         differentiates_entropy=bool(settings.entropy_weight or plugin),
         returned_terms=("log_probs",),
+        is_elementwise=plugin is None,
     )
 
 

@@ -32,6 +32,8 @@ class Gpu(NamedTuple):
     capability: float | None = None
     memory: int | None = None
     """In bytes."""
+    free: int | None = None
+    """The bytes that no process holds."""
 
 
 @contextmanager
@@ -94,10 +96,11 @@ def _describe(gpu: str) -> Gpu:
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
         capability = float(f"{major}.{minor}")
     try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(device).total
+        reported = pynvml.nvmlDeviceGetMemoryInfo(device)
+        memory, free = reported.total, reported.free
     except pynvml.NVMLError:  # A GPU that reports no memory of its own uses the host's.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Gpu(number, pynvml.nvmlDeviceGetName(device), driver, capability, memory)
+        memory, free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), None
+    return Gpu(number, pynvml.nvmlDeviceGetName(device), driver, capability, memory, free)
 
 
 def _find(gpu: str) -> tuple[str, Any]:

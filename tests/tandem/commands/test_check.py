@@ -68,7 +68,7 @@ def test_check_prints_the_memory_of_each_device_and_fails_if_it_is_too_much(tiny
     masters = int(re.search(r"([\d,]+) bytes  master weights", output)[1].replace(",", ""))
     assert masters == pytest.approx(4 * parameters / 8, rel=0.01)
     with pytest.raises(UserError, match=r"does not fit in the 16 GiB of one v5e\. Lower"):
-        check(load_config(config, {"trainer": {"tokens_per_microbatch": 2**16}}), None, "v5e", 1)
+        check(load_config(config, {"trainer": {"tokens_per_microbatch": 2**22}}), None, "v5e", 1)
 
 
 def test_check_plans_twice_the_activations_for_float32(tiny, tmp_path, capsys):

@@ -9,12 +9,12 @@ from bridge.errors import UserError
 from bridge.hf.fp8 import config_for
 from tandem.config import RunConfig
 from tandem.doctor import packages
-from tandem.launch.gpu_shares import share_memory
+from tandem.launch.gpu_shares import lone_trainer_environment, share_memory
 from tandem.launch.launcher import plan_servers
 from tandem.launch.memory_needs import server_needs, trainer_needs
 from tandem.launch.placement import place, place_alone
 from tests.bridge.models.test_gpt_oss import PUBLISHED as GPT_OSS
-from tests.support.listed_gpus import list_gpus
+from tests.support.listed_gpus import FakeGpu, install_driver, list_gpus
 
 GIB = 2**30
 L4, L40S, H100 = (mebibytes * 2**20 for mebibytes in (23034, 46068, 81559))  # As the driver reports them.
@@ -113,6 +113,25 @@ def test_a_policy_and_a_judge_get_shares_by_their_sizes_and_only_where_they_shar
     assert shares["trainer"] is shares["alone-0"] is None
     assert shares["judge-0"] - shares["beside-0"] == pytest.approx(2 * (QWEN3_8B - 596_049_920), rel=0.03)
     assert 0.85 * L40S < shares["judge-0"] + shares["beside-0"] < L40S - 3 * GIB
+
+
+@pytest.mark.parametrize(
+    ("gpus", "environment", "share"),
+    [
+        ([FakeGpu(81559, used_mebibytes=500)], {}, "0.92"),
+        ([FakeGpu(81559), FakeGpu(23034)], {}, "0.82"),  # 4 GiB of the smaller one stay free.
+        ([FakeGpu(8192)], {}, "0.75"),
+        ([FakeGpu(81559), FakeGpu(81559, used_mebibytes=8000)], {}, None),
+        ([FakeGpu(None)], {}, None),  # Its memory is the host's.
+        ([], {}, None),
+        ([FakeGpu(81559)], {"XLA_CLIENT_MEM_FRACTION": "0.5"}, None),
+        ([FakeGpu(81559)], {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, None),
+        ([FakeGpu(81559)], {"JAX_PLATFORMS": "cpu"}, None),
+    ],
+)
+def test_a_trainer_takes_nearly_all_of_gpus_that_nobody_else_uses(monkeypatch, gpus, environment, share):
+    install_driver(monkeypatch, gpus)
+    assert lone_trainer_environment(environment) == ({"XLA_CLIENT_MEM_FRACTION": share} if share else {})
 
 
 def test_colocation_fits_what_sharing_cannot(folder):

@@ -150,6 +150,19 @@ def test_explore_and_eval_start_a_policy_in_its_share_and_dtype_before_the_judge
     assert 0.4 < settings["gpu_memory_utilization"] < 0.5
 
 
+def test_a_run_gives_the_trainer_nearly_all_of_a_gpu_that_no_server_shares(tiny, tmp_path, monkeypatch):
+    list_gpus(monkeypatch, 81559, 23034)
+    monkeypatch.setattr(packages, "jax_cuda", lambda: 13)
+    for name in ("_make_plan", "_train_and_export", "configure_process"):
+        monkeypatch.setattr(train, name, mock.Mock())
+    monkeypatch.setattr(run, "require_host", mock.Mock())
+    (path := tmp_path / "config.toml").write_text(f'run_dir = "run"\nmodel.path = "{tiny()}"')
+    with mock.patch.dict(os.environ):
+        del os.environ["JAX_PLATFORMS"]
+        run.main(*cli.parse(["run", str(path)]))
+        assert (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["XLA_CLIENT_MEM_FRACTION"]) == ("0", "0.92")
+
+
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_run_shares_a_single_gpu_or_uses_the_cpu_if_that_is_hidden(tiny, tmp_path, monkeypatch, hidden):
     list_gpus(monkeypatch, 46068)

@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.hlo.counting import Counter
+from benchmarks.hlo.parsing import parse
 from benchmarks.shapes import PUBLISHED
 from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder
@@ -74,8 +76,8 @@ def test_while_moved_to_the_host_the_trainer_holds_nothing_on_its_devices_and_ch
 
 @pytest.mark.parametrize("fused", [True, repeat(False)])
 def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compilers(make_trainer, make_samples, fused):
-    compiled = []
-    for remat in ("full", "matmuls", "none"):
+    compiled, operations = [], []
+    for remat in ("full", "attention", "matmuls", "none"):
         trainer = make_trainer(remat=remat, tokens_per_microbatch=1024, fused_attention=fused)
         items = trainer.prepare(scored_samples(make_samples()))
         assign_weights(items, "tokens")
@@ -83,9 +85,12 @@ def test_less_rematerialisation_takes_more_memory_and_the_plan_is_near_the_compi
         assert batch.tokens.shape == (1, 1024)
         program = trainer.policy.trace_gradient(trainer.policy_loss, batch).lower().compile()
         compiled.append(program.memory_analysis().temp_size_in_bytes)
+        operations.append(sum(each.operations for each in Counter(parse(program.as_text())).count()))
         needs = trainer.plan.budget.activations(1024, remat)
         assert 0.7 < (sum(needs.values()) + bytes_on_first_device(dict(trainer.policy.params))) / compiled[-1] < 1.5
-    assert compiled[0] < compiled[1] < compiled[2]
+    assert compiled[0] < compiled[2] < compiled[3]
+    assert compiled[1] < compiled[2]
+    assert operations[0] > operations[1] > operations[2]
 
 
 @pytest.mark.matrix
@@ -113,10 +118,20 @@ def test_with_less_memory_rows_narrow_and_then_layers_are_computed_again():
 
     assert chosen(60) == (16384, "matmuls", "full")
     assert chosen(20) == (8192, "matmuls", "full")
-    assert chosen(8)[1:] == ("full", "full")
+    assert chosen(8)[1:] == ("attention", "full")
+    assert chosen(2)[1:] == ("full", "full")
     assert chosen(60, fused=False)[:2] == (1024, "matmuls")
     assert chosen(60, platform="cpu")[:2] == (1024, "matmuls")
     assert chosen(1, tokens_per_microbatch=3000, remat="none") == (3000, "none", "none")
+
+
+def test_attentions_output_is_kept_where_the_products_do_not_fit_and_a_kernel_is_spared():
+    model, mesh = read_architecture(PUBLISHED["Qwen3-8B"]), MeshShape(1, 8, 1, 1)
+    budget = Budget(model, mesh, TrainerSettings(), 40 * GIB, "gpu", True)
+    assert [budget.remat(width) for width in (4096, 16384, 40960)] == ["matmuls", "attention", "full"]
+    assert budget._replace(fused=False).remat(16384) == "full"
+    more, less = (sum(budget.activations(16384, remat).values()) for remat in ("attention", "full"))
+    assert more - less == 36 * 16384 * 32 * (128 * 2 + 4)
 
 
 def test_rows_may_double_only_while_they_fit_and_the_user_has_set_no_width():

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainer_jax.model.head import Scoring, log_probs
+from trainer_jax.model import head as head_module
+from trainer_jax.model.head import Scoring, log_probs, scores_and_loss
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
 
@@ -53,6 +54,61 @@ def test_values_and_gradients_are_torchs_over_the_kept_tokens(shape, cap):
     theirs = scores.detach(), *torch.autograd.grad(scores, inputs, torch.tensor(given))
     for found, expected in zip(ours(head, hidden), theirs, strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cap", "as_on_a_gpu"), [((1, 1, 1, 1), 3.0, False), ((1, 1, 1, 1), None, True), ((1, 2, 2, 2), 3.0, True)]
+)
+def test_a_loss_in_the_head_has_torchs_value_and_gradients(monkeypatch, shape, cap, as_on_a_gpu):
+    if as_on_a_gpu:
+        monkeypatch.setattr(head_module, "_sums", head_module._sums_in_one_pass)
+    random, how = np.random.default_rng(0), Scoring(arrange(MeshShape(*shape), jax.devices()), 0.6, True, cap)
+    head, hidden, given = (random.normal(size=size).astype("float32") for size in ((50, 8), (2, 46, 8), (2, 46)))
+    order, counts = random.random((2, 46, 50)).argsort(), random.integers(7, size=(2, 46, 1))
+    targets, wanted = order[..., 0], random.random((2, 46)) < 0.6
+    kept = np.where(np.arange(6) < counts, order[..., :6], -1)
+
+    def loss(scores, columns):
+        return columns["given"] * (scores[0] - 1) ** 2 + scores[1]
+
+    def halved(*inputs):
+        scores, total = scores_and_loss(how, *inputs, targets, wanted, kept, loss, {"given": given})
+        return total / 2, jnp.stack(scores)
+
+    inputs = [torch.tensor(each, requires_grad=True) for each in (head, hidden)]
+    logits = inputs[1] @ inputs[0].T
+    logits = cap * torch.tanh(logits / cap) if cap else logits
+    is_excluded = torch.tensor((order.argsort() >= counts) & (counts > 0))
+    choice = torch.distributions.Categorical(logits=logits.masked_fill(is_excluded, -1e4) / 0.6)
+    scores = torch.stack([choice.log_prob(torch.tensor(targets)), choice.entropy()]) * torch.tensor(wanted)
+    total = loss(scores, {"given": torch.tensor(given)})[wanted].sum() / 2
+    theirs = total.detach(), scores.detach(), *torch.autograd.grad(total, inputs)
+    ours = jax.jit(jax.value_and_grad(halved, (0, 1), has_aux=True))(head, hidden)
+    for found, expected in zip(jax.tree.leaves(ours), theirs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * abs(expected).max().item())
+
+
+def test_one_pass_over_a_real_vocabulary_is_as_exact_as_two():
+    logits = np.random.default_rng(0).normal(size=(4, 151936)).astype("float32") * np.float32([[0], [3], [30], [3000]])
+    logits[1, :100_000] = head_module.EXCLUDED
+    sums = jax.jit(head_module._sums_in_one_pass)(logits, np.arange(151936) == np.full((4, 1), 123456))
+    choice = torch.distributions.Categorical(logits=torch.tensor(logits).double())
+    np.testing.assert_allclose(sums.log_prob, choice.log_prob(torch.tensor(123456)), rtol=1e-5)
+    np.testing.assert_allclose(sums.entropy, choice.entropy(), atol=2e-4)
+
+
+def test_with_the_loss_in_it_the_head_makes_three_products_in_place_of_four():
+    how, tokens = Scoring(arrange(MeshShape(1, 1, 1, 1), jax.devices()), 1, False), np.ones((1, 64), int)
+
+    def products(total):
+        program = jax.jit(jax.grad(total, (0, 1))).lower(jnp.ones((5, 2)), jnp.ones((1, 64, 2)))
+        return program.as_text().count("dot_general")
+
+    def within(*inputs):
+        return scores_and_loss(how, *inputs, tokens, tokens > 0, None, lambda scores, _: scores[0], {})[1]
+
+    assert products(lambda *inputs: log_probs(how, *inputs, tokens, tokens > 0)[0].sum()) == 4
+    assert products(within) == 3
 
 
 def test_no_device_holds_a_mask_of_the_whole_vocabulary():

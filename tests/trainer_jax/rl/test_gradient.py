@@ -53,6 +53,7 @@ def trainer(make_trainer):
         ({"fsdp": 1}, 32, "none"),
         repeat({"fsdp": 1, "tensor": 2, "context": 2}, 640, "full"),
         ({"fsdp": 2, "tensor": 2, "context": 2}, 128, "matmuls"),
+        ({"fsdp": 2}, 512, "attention"),
         ({"data": 2, "fsdp": 2}, 128, "full"),
     ],
 )
