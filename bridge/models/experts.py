@@ -9,8 +9,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from bridge.models.layer_kind import Footprint, LayerKind, LayerParameter, Workload, linear
 from bridge.models.mlp import gated_mlp_footprint
 
-# One round holds this many times the pairs of token and expert that a device would get under an even load.
+# On a TPU, one tile holds this many times the pairs of token and expert that a device would get under an even load.
 ROUND_CAPACITY = 1.25
+# For each platform: how many of the smallest tiles an expert fills under an even load, and how many sizes there are.
+# A GPU needs large products to be busy, so most experts get a single tile there.
+TILES = {"gpu": (6, 8), "cpu": (4, 1)}
 # The activation of gpt-oss's experts is `g * sigmoid(SWIGLU_ALPHA * g) * (u + 1)`. The gate `g` is at most
 # `SWIGLU_LIMIT`, and the up projection `u` lies within that limit on both sides. vLLM's kernels take no other values.
 SWIGLU_ALPHA = 1.702
@@ -18,11 +21,21 @@ SWIGLU_LIMIT = 7.0
 
 
 def round_size(pairs: int, devices: int) -> int:
-    """Return how many pairs of token and expert a device computes at a time, when `devices` have `pairs` in all.
+    """Return how many pairs of token and expert a TPU computes at a time, when `devices` have `pairs` in all.
 
-    A device whose experts get more than that runs further rounds, so no token is dropped.
+    A device whose experts get more than that runs further tiles, so no token is dropped.
     """
     return min(pairs, math.ceil(ROUND_CAPACITY * pairs / devices / 8) * 8)
+
+
+def tile_sizes(pairs: int, experts: int, platform: str) -> range:
+    """List the sizes of a tile that holds one expert's pairs, when `experts` have `pairs` in all.
+
+    Padding takes half of the smallest size for each expert, on average. Each size is compiled separately.
+    """
+    parts, sizes = TILES[platform]
+    step = math.ceil(pairs / experts / parts / 32) * 32
+    return range(step, (sizes + 1) * step, step)
 
 
 class Experts(LayerKind, frozen=True):
@@ -141,17 +154,19 @@ class Experts(LayerKind, frozen=True):
         """Estimate its memory. The routed experts keep nothing for the backward pass, so all of theirs is temporary."""
         size = self.size // work.tensor_devices
         pooled_tokens = work.expert_devices * work.tokens
-        pairs = round_size(pooled_tokens * self.per_token, work.expert_devices)
-        weight_copies = 3
-        if not work.ragged_products:
-            # The pairs are padded to tiles, up to three for each expert. Each tile has its own weights and gradients.
-            pairs = 3 * pairs // 2
-            weight_copies += 2 * 3
+        pairs = pooled_tokens * self.per_token
+        if work.ragged_products:
+            rows, experts_in_tile = round_size(pairs, work.expert_devices), self.count // work.expert_devices
+        else:
+            rows, experts_in_tile = tile_sizes(pairs, self.count, "gpu")[-1], 1  # A CPU's tiles are smaller.
         # Each activation has a gradient too.
-        activations = pairs * (4 * work.hidden_size + 6 * size)
+        activations = rows * (4 * work.hidden_size + 6 * size)
         weights = 3 * self.count // work.expert_devices * size * work.hidden_size
-        float32_sums = 3 * pooled_tokens * work.hidden_size
-        routed = work.itemsize * (activations + weights * weight_copies) + 4 * float32_sums
+        # A tile has a copy of its experts' weights, and their gradient.
+        of_tile = 2 * 3 * experts_in_tile * size * work.hidden_size
+        # The weights' gradient is summed in float32, while the previous layer's is still being sent.
+        float32_sums = 2 * weights + 3 * pooled_tokens * work.hidden_size
+        routed = work.itemsize * (activations + weights + of_tile) + 4 * float32_sums
         shared = gated_mlp_footprint(self.shared_size, work)
         return shared._replace(temporary=shared.temporary + routed)
 

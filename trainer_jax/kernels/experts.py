@@ -1,12 +1,12 @@
 """Runs each token through its chosen experts. No token is dropped, and the cost follows the number chosen.
 
-The pairs of a token and an expert are sorted by expert, so that each product is a grouped one. The devices along the
-`expert` axis pool their tokens, and each takes the pairs of its own experts.
+The devices along the `expert` axis pool their tokens, and each takes the pairs of a token and one of its own experts.
+It sorts them by expert, and loops over as many tiles of them as there are. So an uneven load takes no more memory.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,36 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from bridge.models.experts import SWIGLU_ALPHA, SWIGLU_LIMIT, round_size
+from bridge.models.experts import SWIGLU_ALPHA, SWIGLU_LIMIT
 from trainer_jax.kernels.dtypes import gathered_in
+from trainer_jax.kernels.expert_tiles import Load, Tiles, Tiling
 from trainer_jax.parallel.mesh import MESH_AXES
 from trainer_jax.parallel.sharding import sharding
 
-Pairs = Float[Array, "pairs embed"]
-GroupSizes = Int[Array, "experts"]
+Carry = TypeVar("Carry")
+Gates = Float[Array, "rows 1"]
 
 
-class Product(Protocol):
-    """Multiplies each row of `x` with its expert's matrix, and adds its expert's bias.
+class Groups(NamedTuple):
+    """The rows of a tile, which lie in one group for each of its experts."""
 
-    `weight` is [experts, outputs, inputs], or with `inputs_first` it is [experts, inputs, outputs].
-    """
+    sizes: Int[Array, "experts"]
 
-    def __call__(self, x: Array, weight: Array, bias: Array | None = None, inputs_first: bool = False) -> Array: ...
+    def product(self, x: Array, weight: Array, inputs_first: bool = False) -> Array:
+        """Multiply each row with its expert's matrix. The rows past the last group get arbitrary values.
+
+        `weight` is [experts, outputs, inputs], or with `inputs_first` it is [experts, inputs, outputs].
+        """
+        if len(weight) == 1:
+            return jnp.einsum("ri,io->ro" if inputs_first else "ri,oi->ro", x, weight[0])
+        return jax.lax.ragged_dot(x, weight if inputs_first else weight.mT, self.sizes)
+
+    def bias(self, rows: int, bias: Float[Array, "experts outputs"]) -> Array:
+        """Return each row's bias. The rows past the last group add nothing to its gradient."""
+        if len(bias) == 1:
+            return bias
+        expert = (jnp.arange(rows)[:, None] >= self.sizes.cumsum()).sum(-1)
+        return bias.at[expert].get(mode="fill", fill_value=0)
 
 
 class GatedExperts(NamedTuple):
@@ -44,16 +58,17 @@ class GatedExperts(NamedTuple):
         widening = "experts", "expert_mlp", "expert_embed"
         return [widening, widening, ("experts", "expert_embed", "expert_mlp")]
 
-    def mlp(self, product: Product, x: Array) -> Array:
-        return product(jax.nn.silu(product(x, self.gate)) * product(x, self.up), self.down)
+    def mlp(self, groups: Groups, x: Array, gates: Gates) -> Array:
+        """Return the outputs times `gates`. These apply before `down`, so the backward pass need not repeat it."""
+        gate, up = (groups.product(x, weight).astype(jnp.float32) for weight in (self.gate, self.up))
+        return groups.product((jax.nn.silu(gate) * up * gates).astype(x.dtype), self.down)
 
 
-@partial(jax.checkpoint, prevent_cse=False)  # Otherwise the backward pass would keep its steps, in float32.
 def _clamped_swiglu(gate_up: Array) -> Array:
     gate, up = jnp.unstack(gate_up.reshape(*gate_up.shape[:-1], -1, 2), axis=-1)
     gate = jnp.minimum(gate, SWIGLU_LIMIT).astype(jnp.float32)
     up = jnp.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT).astype(jnp.float32)
-    return (gate * jax.nn.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)).astype(gate_up.dtype)
+    return gate * jax.nn.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
 
 
 class ClampedExperts(NamedTuple):
@@ -69,73 +84,140 @@ class ClampedExperts(NamedTuple):
         gate_up = [("experts", "expert_embed", "expert_mlp"), ("experts", "expert_mlp")]
         return [*gate_up, ("experts", "expert_mlp", "expert_embed"), ("experts", "expert_embed")]
 
-    def mlp(self, product: Product, x: Array) -> Array:
-        activated = _clamped_swiglu(product(x, self.gate_up, self.gate_up_bias, inputs_first=True))
+    def mlp(self, groups: Groups, x: Array, gates: Gates) -> Array:
+        gate_up = groups.product(x, self.gate_up, inputs_first=True) + groups.bias(len(x), self.gate_up_bias)
+        activated = _clamped_swiglu(gate_up.astype(x.dtype)) * gates
         # The outputs are summed over the `tensor` axis, so each device adds its share of the bias.
-        bias = self.down_bias / jax.lax.axis_size("tensor")
-        return product(activated, self.down, bias, inputs_first=True)
+        bias = groups.bias(len(x), self.down_bias) / jax.lax.axis_size("tensor")
+        y = groups.product(activated.astype(x.dtype), self.down, inputs_first=True)
+        return (y + gates * bias).astype(x.dtype)
 
 
 ExpertWeights = GatedExperts | ClampedExperts
-# Runs rows that are sorted by expert through their experts' MLPs.
-GroupedMLP = Callable[[Pairs, GroupSizes, ExpertWeights], Pairs]
 
 
-def ragged(x: Pairs, sizes: GroupSizes, weights: ExpertWeights) -> Pairs:
-    """Compute the grouped MLP with XLA's ragged product."""
-
-    def product(x: Array, weight: Array, bias: Array | None = None, inputs_first: bool = False) -> Array:
-        y = jax.lax.ragged_dot(x, weight if inputs_first else weight.swapaxes(1, 2), sizes)
-        return y if bias is None else (y + bias[_group_of(jnp.arange(len(x)), sizes)]).astype(y.dtype)
-
-    return weights.mlp(product, x)
+def _dtype_in_use(weight: Array, axes: tuple[str, ...], compute: jnp.dtype) -> jnp.dtype:
+    """Return `compute` for a matrix. A bias keeps its own dtype."""
+    return compute if len(axes) == 3 else weight.dtype
 
 
-def _group_of(places: Array, lengths: Array) -> Array:
-    """Return the group that each place is in, when groups of these lengths lie end to end."""
-    return (places[:, None] >= lengths.cumsum()[:-1]).sum(-1)
+def _cast(weight: Array, axes: tuple[str, ...], compute: jnp.dtype) -> Array:
+    return weight.astype(_dtype_in_use(weight, axes, compute))
 
 
-def tiled(x: Pairs, sizes: GroupSizes, weights: ExpertWeights) -> Pairs:
-    """Compute the grouped MLP by padding each expert's rows to whole tiles, and multiplying the tiles as one batch."""
-    # A tile is half of an expert's rows under an even load, so padding adds at most half to the work.
-    tile_rows = -(-len(x) // (2 * len(sizes)))
-    max_tiles = len(x) // tile_rows + len(sizes)
-    tiles_per_expert = -(-sizes // tile_rows)
-
-    rows = jnp.arange(len(x))
-    padding = tiles_per_expert * tile_rows - sizes
-    padded_rows = rows + (padding.cumsum() - padding)[_group_of(rows, sizes)]
-    padded = jnp.zeros((max_tiles * tile_rows, x.shape[1]), x.dtype).at[padded_rows].set(x, unique_indices=True)
-
-    expert_of_tile = _group_of(jnp.arange(max_tiles), tiles_per_expert)
-
-    def product(x: Array, weight: Array, bias: Array | None = None, inputs_first: bool = False) -> Array:
-        y = jnp.einsum("nti,nio->nto" if inputs_first else "nti,noi->nto", x, weight[expert_of_tile])
-        return y if bias is None else (y + bias[expert_of_tile, None]).astype(y.dtype)
-
-    y = weights.mlp(product, padded.reshape(max_tiles, tile_rows, -1))
-    return y.reshape(max_tiles * tile_rows, -1).at[padded_rows].get(unique_indices=True)
-
-
-def grouped_mlp_for(platform: str) -> GroupedMLP:
-    """Choose the grouped MLP. Outside a TPU, XLA's ragged product would multiply every row with every expert."""
-    return ragged if platform == "tpu" else tiled
-
-
-def _gather_embed(weight: Array, axes: tuple[str, ...], compute: jnp.dtype) -> Array:
-    """Make the weight's `expert_embed` axis whole. A matrix becomes `compute`, and a bias keeps its dtype."""
+def _gathered(weight: Array, axes: tuple[str, ...], compute: jnp.dtype) -> Array:
+    """Gather the shards of a weight's `expert_embed` axis, as [shards, experts, ...]."""
     if "expert_embed" not in axes:
-        return weight
-    axis = axes.index("expert_embed")
-    dtype = compute if weight.ndim == 3 else weight.dtype
+        return weight[None]
+    gather = partial(jax.lax.all_gather, axis_name=MESH_AXES["expert_embed"])
+    return gathered_in(_dtype_in_use(weight, axes, compute), gather, weight)
 
-    def gather(weight: Array) -> Array:
-        # Gather along a new first axis. Asked for an inner one, XLA keeps a transposed copy of every layer's weights.
-        parts = jnp.moveaxis(jax.lax.all_gather(weight, MESH_AXES["expert_embed"]), 0, axis)
-        return jax.lax.collapse(parts, axis, axis + 2)
 
-    return gathered_in(dtype, gather, weight).astype(dtype)
+def _joined(shards: Array, axes: tuple[str, ...]) -> Array:
+    """Join the shards that `_gathered` returns. Done for each tile, this saves a copy of the layer's weights."""
+    axis = axes.index("expert_embed") if "expert_embed" in axes else 0
+    return jax.lax.collapse(jnp.moveaxis(shards, 0, axis), axis, axis + 2)
+
+
+def _map_weights(function: Callable[..., Array], weights: ExpertWeights, **options: Any) -> ExpertWeights:
+    """Apply `function` to each weight and its logical axes."""
+    return weights._make(map(partial(function, **options), weights, weights.axes()))
+
+
+class Tile(NamedTuple):
+    """Some consecutive pairs of token and expert. A row of padding has a pair and a token that are out of bounds."""
+
+    pairs: Int[Array, "rows"]
+    tokens: Int[Array, "rows"]
+    first_expert: Array
+    groups: Groups
+
+    def mlp(self, x: Array, gates: Array, shards: ExpertWeights) -> Array:
+        return _map_weights(_joined, shards).mlp(self.groups, x, gates[:, None])
+
+    def part_of(self, weight: Array) -> Array:
+        """Take this tile's experts out of a gathered weight."""
+        return jax.lax.dynamic_slice_in_dim(weight, self.first_expert, len(self.groups.sizes), 1)
+
+    def inputs(self, x: Array, gates: Array, shards: ExpertWeights) -> tuple[Array, Array, ExpertWeights]:
+        """Take the arguments of `mlp` out of those of all tiles."""
+        return _rows(x, self.tokens), _rows(gates.ravel(), self.pairs), jax.tree.map(self.part_of, shards)
+
+    def add_part(self, total: Array, part: Array) -> Array:
+        """Add to this tile's experts in the gradient of a gathered weight."""
+        return jax.lax.dynamic_update_slice_in_dim(total, self.part_of(total) + part, self.first_expert, 1)
+
+
+def _rows(x: Array, places: Array) -> Array:
+    return x.at[places].get(mode="fill", fill_value=0)
+
+
+def _add_rows(total: Array, places: Array, rows: Array) -> Array:
+    return total.at[places].add(rows.astype(total.dtype), mode="drop")
+
+
+def _over_tiles(tiling: Tiling, chosen: Array, experts: int, add: Callable[[Tile, Carry], Carry], sums: Carry) -> Carry:
+    """Update `sums` with each tile of the pairs that belong to this device's `experts`."""
+    # Number this device's experts from zero. The pairs of all other experts sort last.
+    expert = chosen.ravel() - jax.lax.axis_index("expert") * experts
+    expert = jnp.where((expert >= 0) & (expert < experts), expert, experts)
+    ends = (expert <= jnp.arange(experts)[:, None]).sum(1)
+    all_tiles = tiling(Load(ends, len(expert), jax.lax.axis_size("expert")))
+    order = jnp.pad(jnp.argsort(expert), (0, max(tiles.rows for tiles in all_tiles)))
+
+    def add_tile(tiles: Tiles, number: Array, sums: Carry) -> Carry:
+        start, first_expert = tiles.starts[number], tiles.first_experts[number]
+        group_ends = jnp.clip(jax.lax.dynamic_slice_in_dim(ends, first_expert, tiles.experts) - start, 0, tiles.rows)
+        is_pair = jnp.arange(tiles.rows) < group_ends[-1]
+        pairs = jnp.where(is_pair, jax.lax.dynamic_slice_in_dim(order, start, tiles.rows), len(expert))
+        return add(Tile(pairs, pairs // chosen.shape[1], first_expert, Groups(jnp.diff(group_ends, prepend=0))), sums)
+
+    for tiles in all_tiles:
+        with jax.named_scope(f"expert_tiles_of_{tiles.rows}"):
+            sums = jax.lax.fori_loop(0, tiles.used, partial(add_tile, tiles), sums)
+    return sums
+
+
+def _zeros_by_token(x: Array, chosen: Array) -> Array:
+    """Start each token's sum over this device's experts.
+
+    The sum over the devices is in the dtype of `x`. So float32 gains little where a device has about one of the terms.
+    """
+    dtype = jnp.float32 if chosen.shape[1] > jax.lax.axis_size("expert") else x.dtype
+    # Without the barrier, the zeros would be made before the loop over layers, and copied in each layer.
+    zero, _ = jax.lax.optimization_barrier((jnp.zeros((), dtype), chosen))
+    return jnp.broadcast_to(zero, x.shape)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))  # JAX cannot reverse a loop whose length depends on the data.
+def _mix(tiling: Tiling, x: Array, chosen: Array, gates: Array, shards: ExpertWeights) -> Array:
+    """Sum the outputs of this device's experts for each token."""
+    cast = _map_weights(_cast, shards, compute=x.dtype)
+
+    def add(tile: Tile, total: Array) -> Array:
+        return _add_rows(total, tile.tokens, tile.mlp(*tile.inputs(x, gates, cast)))
+
+    return _over_tiles(tiling, chosen, shards.down.shape[1], add, _zeros_by_token(x, chosen)).astype(x.dtype)
+
+
+def _mix_backward(tiling: Tiling, inputs: tuple[Any, ...], d_y: Array) -> tuple[Array, None, Array, ExpertWeights]:
+    """Compute each tile's activations again, and add up its gradients. A weight's gradient has the weight's dtype."""
+    x, chosen, gates, shards = inputs
+    cast = _map_weights(_cast, shards, compute=x.dtype)
+
+    def add(tile: Tile, sums: tuple[Array, Array, ExpertWeights]) -> tuple[Array, Array, ExpertWeights]:
+        d_x, d_gates, d_shards = sums
+        _, backward = jax.vjp(tile.mlp, *tile.inputs(x, gates, cast))
+        of_x, of_gates, of_shards = backward(_rows(d_y, tile.tokens))
+        d_shards = jax.tree.map(tile.add_part, d_shards, of_shards)
+        return _add_rows(d_x, tile.tokens, of_x), _add_rows(d_gates, tile.pairs, of_gates), d_shards
+
+    zeros = _zeros_by_token(x, chosen), jnp.zeros_like(gates.ravel()), jax.tree.map(jnp.zeros_like, shards)
+    d_x, d_gates, d_shards = _over_tiles(tiling, chosen, shards.down.shape[1], add, zeros)
+    return d_x.astype(x.dtype), None, d_gates.reshape(gates.shape), d_shards
+
+
+_mix.defvjp(lambda tiling, *inputs: (_mix(tiling, *inputs), inputs), _mix_backward)
 
 
 def _pooled(x: Array) -> Array:
@@ -143,40 +225,11 @@ def _pooled(x: Array) -> Array:
     return jax.lax.all_gather(x.reshape(-1, x.shape[-1]), "expert", tiled=True)
 
 
-def _on_device(grouped_mlp: GroupedMLP, x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
-    shape = x.shape
-    per_token = chosen.shape[-1]
-    local_experts = len(weights.down)
-    weights = type(weights)(*map(partial(_gather_embed, compute=x.dtype), weights, weights.axes()))
-    x, chosen, gates = _pooled(x), _pooled(chosen), _pooled(gates)
-
-    # Number this device's experts from zero. The pairs of all other experts sort last.
-    expert = chosen.ravel() - jax.lax.axis_index("expert") * local_experts
-    expert = jnp.where((expert >= 0) & (expert < local_experts), expert, local_experts)
-    group_ends = (expert[:, None] <= jnp.arange(local_experts)).sum(0)
-    size = round_size(len(expert), jax.lax.axis_size("expert"))
-    rounds = jnp.pad(jnp.argsort(expert), (0, -len(expert) % size)).reshape(-1, size)
-
-    def add_round(total: Array, start: Array, pairs: Array) -> Array:
-        tokens = pairs // per_token
-        # What a grouped product leaves in the rows past its last group is arbitrary, forwards and backwards.
-        is_local = (start + jnp.arange(size) < group_ends[-1])[:, None]
-        inputs = jnp.where(is_local, x[tokens], 0)
-        group_sizes = jnp.diff(jnp.clip(group_ends - start, 0, size), prepend=0)
-        y = grouped_mlp(inputs, group_sizes, weights)
-        return total.at[tokens].add(jnp.where(is_local, y, 0) * gates.ravel()[pairs, None])
-
-    @jax.checkpoint  # Otherwise the backward pass would keep the activations of every round.
-    def add_unless_empty(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        start, pairs = inputs
-        if len(rounds) == 1:
-            return add_round(total, start, pairs), None
-        return jax.lax.cond(start < group_ends[-1], add_round, lambda total, *_: total, total, start, pairs), None
-
-    starts = size * jnp.arange(len(rounds))
-    total, _ = jax.lax.scan(add_unless_empty, jnp.zeros(x.shape, jnp.float32), (starts, rounds))
-    own_tokens = jax.lax.psum_scatter(total.astype(x.dtype), "expert", tiled=True)
-    return jax.lax.psum(own_tokens, "tensor").reshape(shape)
+def _on_device(tiling: Tiling, x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
+    shards = _map_weights(_gathered, weights, compute=x.dtype)
+    total = _mix(tiling, _pooled(x), _pooled(chosen), _pooled(gates), shards)
+    own_tokens = jax.lax.psum_scatter(total, "expert", tiled=True)
+    return jax.lax.psum(own_tokens, "tensor").reshape(x.shape)
 
 
 def run_experts(
@@ -185,14 +238,14 @@ def run_experts(
     gates: Float[Array, "rows tokens per_token"],
     weights: ExpertWeights,
     mesh: Mesh,
-    grouped_mlp: GroupedMLP,
+    tiling: Tiling,
 ) -> Float[Array, "rows tokens embed"]:
     """Sum the outputs of each token's chosen experts, weighted by their gates. A negative expert number is skipped."""
     of_tokens = sharding(mesh, "batch", "tokens").spec
     specs = [sharding(mesh, *axes).spec for axes in weights.axes()]
     of_weights = jax.tree.unflatten(jax.tree.structure(weights), specs)
     on_devices = jax.shard_map(
-        partial(_on_device, grouped_mlp),
+        partial(_on_device, tiling),
         mesh=mesh,
         in_specs=(of_tokens, of_tokens, of_tokens, of_weights),
         out_specs=of_tokens,

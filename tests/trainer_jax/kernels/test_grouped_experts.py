@@ -1,26 +1,30 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from transformers import GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from tests.support.tiers import repeat
 from trainer_jax.kernels import experts
+from trainer_jax.kernels.expert_tiles import Load, tiling_for
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
 
 
-def mixing(grouped, count, tokens=96, embed=16, size=24, kind=experts.GatedExperts):
+def mixing(platform, count, tokens=96, embed=16, size=24, kind=experts.GatedExperts, mesh=(1, 1, 1, 1)):
     random = np.random.default_rng(0)
-    x, gates = random.normal(size=(1, tokens, embed)), random.random((1, tokens, 2))
+    rows = MeshShape(*mesh).parts("batch")
+    x, gates = random.normal(size=(rows, tokens // rows, embed)), random.random((rows, tokens // rows, 2))
     if kind is experts.GatedExperts:
         weights = kind._make(random.normal(size=(count, *shape)) / 4 for shape in [(size, embed)] * 2 + [(embed, size)])
     else:  # About one product in six lies beyond the limit.
         scales = {(embed, 2 * size): 1.2, (2 * size,): 1, (size, embed): 0.004, (embed,): 0.2}
         weights = kind._make(random.normal(size=(count, *shape)) * scale for shape, scale in scales.items())
-    mix = partial(experts.run_experts, mesh=arrange(MeshShape(1, 1, 1, 1), jax.devices()), grouped_mlp=grouped)
+    mix = partial(experts.run_experts, mesh=arrange(MeshShape(*mesh), jax.devices()), tiling=tiling_for(platform))
 
     def total(x, gates, weights, chosen):
         return (mix(x, chosen, gates, weights) ** 2).sum()
@@ -28,23 +32,33 @@ def mixing(grouped, count, tokens=96, embed=16, size=24, kind=experts.GatedExper
     return jax.jit(jax.value_and_grad(total, (0, 1, 2))), (x, gates, weights)
 
 
-@pytest.mark.parametrize("grouped", [experts.ragged, experts.tiled])
-def test_a_grouped_product_is_the_plain_sum_over_experts(grouped):
-    (ours, inputs), random = mixing(grouped, 5), np.random.default_rng(1)
-    for odds in ([1] * 6, [0, 0, 0, 0, 0, 1], [9, 30, 0, 1, 0, 5], [1, 0, 0, 0, 0, 0]):
-        chosen = random.choice(np.arange(-1, 5), (1, 96, 2), p=np.divide(odds, sum(odds)))
+@pytest.mark.parametrize(
+    ("platform", "mesh"),
+    [
+        ("cpu", (1, 1, 1, 1)),
+        pytest.param("gpu", (1, 2, 1, 2, 2), marks=pytest.mark.slow),
+        ("tpu", (1, 2, 1, 2, 2)),
+        repeat("gpu", (1, 1, 1, 1)),
+        repeat("tpu", (1, 1, 1, 1, 6)),
+    ],
+)
+def test_the_tiles_give_the_plain_sum_over_experts_under_any_load(platform, mesh):
+    (ours, inputs), random = mixing(platform, 6, 576, mesh=mesh), np.random.default_rng(1)
+    for odds in ([1] * 7, [0, 0, 0, 0, 0, 0, 1], [9, 30, 0, 1, 0, 5, 12], [0, 1, 2, 3, 4, 5, 6], [1, 0, 0, 0, 0, 0, 0]):
+        chosen = random.choice(np.arange(-1, 6), inputs[1].shape, p=np.divide(odds, sum(odds)))
         x, gates, gate, up, down = leaves = [torch.tensor(each, requires_grad=True) for each in jax.tree.leaves(inputs)]
-        each = torch.nn.functional.silu(x[0] @ gate.mT) * (x[0] @ up.mT) @ down.mT
-        picked = each[chosen[0], torch.arange(96)[:, None]] * (gates[0] * torch.tensor(chosen[0] >= 0))[..., None]
+        x, gates, by_token = x.flatten(0, 1), gates.flatten(0, 1), torch.tensor(chosen).flatten(0, 1)
+        each = torch.nn.functional.silu(x @ gate.mT) * (x @ up.mT) @ down.mT
+        picked = each[by_token, torch.arange(576)[:, None]] * (gates * (by_token >= 0))[..., None]
         total = picked.sum(1).square().sum()
         expected = [total.detach(), *torch.autograd.grad(total, leaves)]
         for found, wanted in zip(jax.tree.leaves(ours(*inputs, chosen)), expected, strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=2e-4)
+            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5 * wanted.abs().max().item())
 
 
-@pytest.mark.parametrize("grouped", [experts.ragged, experts.tiled])
-def test_clamped_experts_match_transformers(grouped):
-    ours, inputs = mixing(grouped, 5, kind=experts.ClampedExperts)
+@pytest.mark.parametrize("platform", ["cpu", "tpu", repeat("gpu")])
+def test_clamped_experts_match_transformers(platform):
+    ours, inputs = mixing(platform, 5, kind=experts.ClampedExperts)
     chosen = np.random.default_rng(1).choice([0, 1, 3, 4], (1, 96, 2))
     x, gates, *weights = leaves = [torch.tensor(each, requires_grad=True) for each in jax.tree.leaves(inputs)]
     config = GptOssConfig(hidden_size=16, intermediate_size=24, num_local_experts=5, experts_implementation="eager")
@@ -56,9 +70,54 @@ def test_clamped_experts_match_transformers(grouped):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=2e-4)
 
 
-def test_the_work_follows_the_chosen_experts_and_not_all():
-    def flops(count):
-        ours, inputs = mixing(experts.tiled, count, 1024, 128, 128)
-        return ours.lower(*inputs, np.zeros((1, 1024, 2), int)).cost_analysis()["flops"]
+def test_what_a_ragged_product_leaves_past_its_last_group_reaches_no_result(monkeypatch):
+    ragged_dot = jax.lax.ragged_dot
 
-    assert flops(64) < 1.2 * flops(4)
+    def spoilt(rows, sizes):
+        return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), rows, jnp.nan)
+
+    def forward(x, weight, sizes):
+        return spoilt(ragged_dot(x, weight, sizes), sizes), (x, weight, sizes)
+
+    def backward(saved, d_y):
+        x, weight, sizes = saved
+        d_x, d_weight = jax.vjp(partial(ragged_dot, group_sizes=sizes), jnp.nan_to_num(x), weight)[1](
+            jnp.nan_to_num(d_y)
+        )
+        return spoilt(d_x, sizes), d_weight, None
+
+    product = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
+    product.defvjp(forward, backward)
+    monkeypatch.setattr(jax.lax, "ragged_dot", product)
+    chosen = np.random.default_rng(1).integers(-1, 5, (1, 96, 2))
+    (ours, inputs), (plain, _) = (mixing(platform, 5, kind=experts.ClampedExperts) for platform in ("tpu", "cpu"))
+    for found, wanted in zip(*(jax.tree.leaves(each(*inputs, chosen)) for each in (ours, plain)), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize(("spread", "padding"), [(0, 0.04), (0.1, 0.1), (1, 0.1), (3, 1 / 6)])
+def test_a_gpus_tiles_hold_each_pair_once_and_pad_by_about_a_tenth(spread, padding):
+    """Qwen3-30B-A3B's 128 experts have the pairs of 65,536 tokens. At the widest spread, most are almost idle."""
+    odds = np.random.default_rng(0).lognormal(0, spread, 128)
+    ends = (odds / odds.sum() * 8 * 65536).astype(int).cumsum()
+    computed, rows = np.zeros(ends[-1], int), 0
+    for tiles in tiling_for("gpu")(Load(jnp.asarray(ends), 8 * 65536, 1)):
+        for start, expert in np.array([tiles.starts, tiles.first_experts]).T[: int(tiles.used)]:
+            assert start >= (ends[expert - 1] if expert else 0)
+            computed[start : min(start + tiles.rows, ends[expert])] += 1
+            rows += tiles.rows
+    assert (computed == 1).all()
+    assert rows < (1 + padding) * ends[-1]
+
+
+@pytest.mark.parametrize(("trained", "products"), [((0, 1, 2), 11), ((0, 1), 8)])
+def test_only_two_products_are_repeated_and_frozen_experts_get_no_gradient(trained, products):
+    ours, inputs = mixing("cpu", 1, 1024, 256, 256)
+
+    def needed(*inputs):
+        total, gradients = ours(*inputs, np.zeros((1, 1024, 2), int))
+        return total, [gradients[number] for number in trained]
+
+    # XLA counts a loop's body once, and here a tile has 512 rows.
+    operations = jax.jit(needed).lower(*inputs).compile().cost_analysis()["flops"]
+    assert operations / (2 * 512 * 256 * 256) == pytest.approx(products, abs=0.5)
