@@ -79,6 +79,7 @@ def plan_devices(
     state = state_memory(model, shape, settings, lora, extra, precision.published, frozen_dtype)
     room = capacity - sum(state.values())
     budget = Budget(model, shape, settings, room, platform, kernel is not None, precision.compute, options.top_k)
+    budget = budget._replace(dense_mask=kernel is not None and kernel.dense_mask)
 
     context = model.max_position_embeddings
     # Only process 0 knows the data, and all hosts must compile for the same widths.

@@ -1,4 +1,4 @@
-"""JAX's splash attention for TPUs. It skips the blocks in which no query sees any key."""
+"""JAX's splash attention, which a TPU uses if `tpu_flash` fails its check. It stores the whole mask."""
 
 from typing import Any
 
@@ -29,4 +29,4 @@ def splash(block: int = 512, interpret: bool = False) -> Kernel:
         heads_first = [each.swapaxes(0, 1) for each in (scaled, key, value)]
         return plan(*heads_first, sinks=sinks).swapaxes(0, 1)
 
-    return Kernel("splash attention", block, plan, attend)
+    return Kernel("splash attention", block, plan, attend, dense_mask=True)
