@@ -36,9 +36,10 @@ class MeshSettings(Section):
     """How many devices the tokens of each packed row are split over (context parallelism). The parameters are sharded
     over them too."""
 
-    expert: PositiveInt = 1
+    expert: PositiveInt | None = None
     """How many devices a mixture's experts are divided between (expert parallelism). The batch and the other parameters
-    are sharded over them, as with fsdp."""
+    are sharded over them, as with fsdp. By default it is 1, but if the whole mesh is left at its defaults, a mixture
+    gets up to 8."""
 
 
 class HostSettings(Section):

@@ -23,6 +23,7 @@ _INCIDENTAL = (
     "trainer.steps",
     "trainer.epochs",
     "trainer.hosts",
+    "trainer.mesh",
     "weights.listen",
     "buffer.listen",
     "rollout.servers",

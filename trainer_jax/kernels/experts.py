@@ -121,7 +121,7 @@ def _joined(shards: Array, axes: tuple[str, ...]) -> Array:
 
 def _map_weights(function: Callable[..., Array], weights: ExpertWeights, **options: Any) -> ExpertWeights:
     """Apply `function` to each weight and its logical axes."""
-    return weights._make(map(partial(function, **options), weights, weights.axes()))
+    return type(weights)(*map(partial(function, **options), weights, weights.axes()))
 
 
 class Tile(NamedTuple):

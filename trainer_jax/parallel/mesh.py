@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bridge.errors import UserError
 from bridge.models.architecture import Architecture
-from trainer_jax.settings import TrainerSettings
+from trainer_jax.settings import MeshSettings, TrainerSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ MESH_AXES = {
 }
 # When the memory plan chooses the width of rows, it is a multiple of this many tokens.
 LEAST_WIDTH = 1024
+# The most devices that the `expert` axis gets by default. Its traffic grows with its size, and a host has about 8 GPUs.
+MOST_EXPERT_DEVICES = 8
 
 
 class MeshShape(NamedTuple):
@@ -100,19 +102,26 @@ def _nearest(wanted: MeshShape, candidates: Iterable[MeshShape], devices: int) -
     return min(candidates, key=distance)
 
 
+def _with_expert_axis(shape: MeshShape, experts: int) -> MeshShape:
+    """Move devices from `fsdp` to `expert`. Tokens then travel to the experts, which are far larger than they are."""
+    size = max(size for size in range(1, MOST_EXPERT_DEVICES + 1) if shape.fsdp % size == 0 and experts % size == 0)
+    return shape._replace(fsdp=shape.fsdp // size, expert=size)
+
+
 def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, use_all: bool = False) -> MeshShape:
     """Complete the mesh that the settings ask for, or raise a `UserError` that names the nearest one that fits.
 
     An `fsdp` that is not set takes the devices that the other axes leave, as far as the model's sizes allow. With
-    `use_all`, no device may stay idle.
+    `use_all`, no device may stay idle. If the settings ask for nothing, a mixture also gets an `expert` axis.
     """
     asked = settings.mesh
+    expert = asked.expert or 1
     sizes = _divisible_sizes(model, settings.tokens_per_microbatch or LEAST_WIDTH)
     why_unfit = partial(
         _why_unfit, sizes=sizes, has_experts=model.experts is not None, devices=devices, use_all=use_all
     )
-    left_for_fsdp = max(1, devices // (asked.data * asked.context * asked.tensor * asked.expert))
-    wanted = MeshShape(asked.data, asked.fsdp or left_for_fsdp, asked.context, asked.tensor, asked.expert)
+    left_for_fsdp = max(1, devices // (asked.data * asked.context * asked.tensor * expert))
+    wanted = MeshShape(asked.data, asked.fsdp or left_for_fsdp, asked.context, asked.tensor, expert)
     reason = why_unfit(wanted)
     for fsdp in [asked.fsdp] if asked.fsdp else range(left_for_fsdp, 0, -1):
         shape = wanted._replace(fsdp=fsdp)
@@ -120,7 +129,7 @@ def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, us
             continue
         if not asked.fsdp and shape.size < devices:
             log.warning("Training on only %d of %d devices: %s.", shape.size, devices, reason or "no larger mesh fits")
-        return shape
+        return _with_expert_axis(shape, model.experts.count) if model.experts and asked == MeshSettings() else shape
 
     shapes = map(MeshShape._make, _all_shapes(devices, len(wanted)))
     nearest = _nearest(wanted, (shape for shape in shapes if not why_unfit(shape)), devices)

@@ -128,6 +128,15 @@ def test_a_damaged_config_blocks_no_resume_but_cannot_vouch_for_a_restart(tmp_pa
     assert (tmp_path / "config.toml.damaged").read_bytes() == b"seed = \xff"
 
 
+def test_a_restart_may_have_another_mesh(tmp_path, caplog):
+    run = RunFolder(tmp_path)
+    run.write_config(config(trainer={"mesh": {"expert": 1}}))  # This is what 0c27ef7 saved by default.
+    run.append_metrics({"step": 3})
+    run.check_continuation(config(), 0)
+    run.check_continuation(config(), 3)
+    assert "trainer.mesh" not in caplog.text
+
+
 def test_a_restart_may_have_new_addresses(tmp_path, caplog):
     run = RunFolder(tmp_path)
     run.write_config(config(trainer={"hosts": {"count": 2, "coordinator": "127.0.0.1:1"}}))

@@ -8,9 +8,11 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from bridge.checkpoint.format import Checkpoint, Info
+from bridge.checkpoint.saver import Saver
 from bridge.convert.folders import convert
 from bridge.hf.fp8 import quantized_parameters
-from bridge.hf.model_folder import ModelFolder
+from bridge.hf.model_folder import ModelFolder, read_companions
 from bridge.models.architecture import read_architecture
 from bridge.models.names import ROUTER, ROUTER_BIAS, ROUTER_LOGIT_BIAS
 from bridge.transfer.manifest import content_digest
@@ -82,6 +84,22 @@ def test_the_gradient_is_the_same_over_the_expert_axis(trainer, make_trainer, ma
         ours, theirs = (policy_gradient(each, samples) for each in (split, trainer))
         assert_same(ours.gradient, theirs.gradient)
         np.testing.assert_array_equal(ours.sums["load"], theirs.sums["load"])
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_a_checkpoint_from_plain_fsdp_carries_on_over_the_default_expert_axis(
+    tiny, make_trainer, make_samples, tmp_path
+):
+    before, saver = make_trainer(MODEL, mesh={"fsdp": 2}, learning_rate=1e-2), Saver(tmp_path, 1)
+    before.step(make_samples(MODEL))
+    info = Info(step=1, experience={}, dtypes=ModelFolder(tiny(MODEL)).source_dtypes())
+    before.policy.save(saver, info, read_companions(tiny(MODEL)))
+    saver.wait()
+    after = make_trainer(MODEL, mesh={}, resume_from=Checkpoint(tmp_path / "1"))
+    assert after.plan.runtime.mesh.shape["expert"] == COUNT
+    jax.tree.map(np.testing.assert_array_equal, after.state, before.state)
+    assert_same(*(policy_gradient(each, make_samples(MODEL, seed=1)).gradient for each in (after, before)))
 
 
 @pytest.mark.slow
