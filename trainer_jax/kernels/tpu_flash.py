@@ -34,8 +34,8 @@ class Visits(NamedTuple):
     """The steps of a kernel's grid."""
 
     pairs: Array
-    """The pair of blocks of each step, in order of the held block. Only the first `count` are used."""
-    count: Array
+    """The pair of blocks of each step, in order of the held block. Only the first `steps` are used."""
+    steps: Array
     is_visited: Array
     """Whether each held token is in any pair. The kernel writes nothing for the others."""
 
@@ -247,7 +247,7 @@ class _Grid(NamedTuple):
             out_shape=[[jax.ShapeDtypeStruct(each.shape, each.dtype) for each in outputs]],
             grid_spec=tpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
-                grid=(held_heads, visits.count, members),
+                grid=(held_heads, visits.steps, members),
                 in_specs=[[queries_specs, keys_specs], [*specs, *other_specs]],
                 out_specs=[[self.vectors(held_at, each) for each in outputs]],
                 scratch_shapes=[[tpu.VMEM((self.block, width), jnp.float32) for width in scratch_widths]],

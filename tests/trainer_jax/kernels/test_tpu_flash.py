@@ -60,7 +60,7 @@ def test_the_grids_have_a_step_for_each_live_block_and_for_no_other(columns, win
         is_live = seen.reshape(-1, BLOCK, 768 // BLOCK, BLOCK).any((1, 3))
         plan = jax.device_get(make_plan(SPEC._replace(window=window), row))
         for visits, wanted in [(plan.holding_queries, is_live), (plan.holding_keys, is_live.T)]:
-            steps = np.stack(np.divmod(visits.pairs[: visits.count], 2**LOOPED_BITS), 1)
+            steps = np.stack(np.divmod(visits.pairs[: visits.steps], 2**LOOPED_BITS), 1)
             assert steps.tolist() == np.argwhere(wanted).tolist()
 
 
