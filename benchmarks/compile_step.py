@@ -84,7 +84,8 @@ def trace(case: str, mesh, **changes):
     state = state_memory(model, MeshShape(**mesh.shape), settings, LoraSettings(), algorithm.extra_state)
     room = usual_capacity(accelerator) - sum(state.values())
     budget = Budget(model, MeshShape(**mesh.shape), settings, room, platform, fused=True)
-    runtime = Runtime(mesh, Precision("bfloat16", "bfloat16"), platform, kernels_for(platform)[0], budget.remat)
+    precision = Precision("bfloat16", "bfloat16")
+    runtime = Runtime(mesh, precision, platform, kernels_for(platform)[0], budget.remat, budget.unrolls)
     engine = Engine(Transformer(model, runtime, EVERYTHING), budget)
     width = row_width(longest - 1, budget.width())
     shape = batch_rows(mesh), width

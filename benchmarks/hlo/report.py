@@ -1,5 +1,6 @@
 """Sums the work of a training step's program, and estimates from it a bound on the step's time."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from benchmarks import timing
 from benchmarks.hlo.counting import KERNELS, Counter, Work
 from benchmarks.hlo.parsing import Instruction, Shape, parse
 from bridge.models.architecture import read_architecture
-from bridge.models.experts import Experts
+from bridge.models.experts import Experts, tile_sizes
 from trainer_jax.kernels.block_sizes import head_chunk
 from trainer_jax.parallel.mesh import MeshShape
 
@@ -31,11 +32,20 @@ class Step(NamedTuple):
         """Say whether one of these arrays has an axis for the vocabulary, as the head's and the embedding's do."""
         return any(self.config["vocab_size"] // self.mesh.tensor in shape.sizes for shape in shapes)
 
+    def expert_tiles(self, rows: int) -> int:
+        """Count a device's tiles of this size in one layer."""
+        experts = read_architecture(self.config).experts
+        pairs = self.width // self.mesh.context * self.mesh.expert * experts.per_token
+        holds_an_expert = min(size for size in tile_sizes(pairs, experts.count, "gpu") if size >= pairs / experts.count)
+        return experts.count // self.mesh.expert if rows == holds_an_expert else 0
+
     def count(self, hlo: str) -> list[Work]:
-        """Count its program. The head's loops take every chunk, and other loops of unknown length run once."""
+        """Count its program. Apart from the head's and the experts', a loop of unknown length runs once."""
         tokens = self.width // self.mesh.context
 
         def trips(loop: Instruction) -> int:
+            if tiles := re.search(r"expert_tiles_of_(\d+)", loop.source):
+                return self.expert_tiles(int(tiles[1]))
             return -(-tokens // head_chunk(tokens)) if self.has_vocabulary(loop.results) else 1
 
         return Counter(parse(hlo), trips).count()

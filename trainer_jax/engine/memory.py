@@ -46,6 +46,8 @@ LONE_SHARE = 0.92
 OUTSIDE_JAX = 4 * GIB
 # Activations must fit this many times over, since they are only estimated and memory gets fragmented.
 MARGIN = 1.3
+# Unrolling the layers takes about four times as long to compile, so it is not done for fewer tokens on a device.
+UNROLLED_TOKENS = 8192
 ITEMSIZE = {"bfloat16": 2, "float32": 4}
 ADVICE = (
     'Lower trainer.tokens_per_microbatch or rollout.max_total_tokens, set trainer.remat = "full" or '
@@ -146,6 +148,9 @@ class Budget(NamedTuple):
 
     def activations(self, width: int, remat: str) -> dict[str, int]:
         """Estimate the bytes that a micro-batch with rows of `width` tokens takes at the peak of its backward pass."""
+        return self._activations(width, remat, self._unrolls(width, remat))
+
+    def _activations(self, width: int, remat: str, unrolled: bool) -> dict[str, int]:
         work = self._workload(width)
         kept = 0
         largest_layer = 0
@@ -155,6 +160,8 @@ class Budget(NamedTuple):
             largest_layer = max(largest_layer, peak)
         if self.model.multi_token:  # Its two inputs, their norms, the joined pair and its output.
             kept += 7 * work.tokens * work.hidden_size * work.itemsize
+        if unrolled:  # The layers' weights are cast only once.
+            kept += work.itemsize * _values((each for each in model_parameters(self.model) if each.layers), self.mesh)
         vocabulary = self.model.vocab_size // self.mesh.tensor
         head_and_gradient = vocabulary * work.hidden_size * (work.itemsize + 4)
         logits_and_gradient = vocabulary * head_chunk(work.tokens) * 4 * 2
@@ -196,6 +203,21 @@ class Budget(NamedTuple):
 
     def _fits(self, width: int, remat: str) -> bool:
         return sum(self.activations(width, remat).values()) * MARGIN <= self.room
+
+    def unrolls(self, width: int) -> bool:
+        """Say whether the loop over layers is unrolled. A loop must copy each product that it keeps into a stack."""
+        return self._unrolls(width, self.remat(width))
+
+    def _unrolls(self, width: int, remat: str) -> bool:
+        if self.platform != "gpu" or remat != "matmuls" or width // self.mesh.context < UNROLLED_TOKENS:
+            return False
+        if self.mesh.parts("embed") > 1:  # Only a loop keeps XLA from holding every layer's gathered weights.
+            return False
+        # Experts, recurrences and plain attention have loops of their own, which would be compiled for each layer.
+        is_attention = all(layer.mixer.kernel_spec(layer.window) for layer in self.model.layers)
+        if self.model.experts or not (is_attention and self.fused):
+            return False
+        return sum(self._activations(width, remat, unrolled=True).values()) * MARGIN <= self.room
 
     def remat(self, width: int) -> str:
         """Choose what the backward pass computes again, for rows of `width` tokens."""
@@ -243,8 +265,8 @@ def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int
     """Estimate what a layer keeps until the backward pass, and what it needs while its backward pass runs."""
     parts = [part.footprint(work) for part in layer.parts]
     products = sum(part.products for part in parts)
-    if layer.output_norms:  # The norm after the MLP needs the MLP's last product, which otherwise is not kept.
-        products += work.tokens * work.hidden_size * work.itemsize
+    if layer.output_norms:  # These need the last products of the mixer and of the MLP, which otherwise are not kept.
+        products += 2 * work.tokens * work.hidden_size * work.itemsize
     # The norms work in float32, and elementwise operations make about two more arrays for each product.
     norms = 6 * work.tokens * work.hidden_size * 4
     all_activations = 3 * products + norms + sum(part.other_activations for part in parts)

@@ -87,7 +87,7 @@ def plan_devices(
     if problems and not kernel:
         _check_plain_attention_fits(budget, longest, problems)
     widths = budget.widths(longest, longest_prompt) if options.compile_ahead else []
-    return DevicePlan(Runtime(mesh, precision, platform, kernel, budget.remat), budget, widths)
+    return DevicePlan(Runtime(mesh, precision, platform, kernel, budget.remat, budget.unrolls), budget, widths)
 
 
 def _check_plain_attention_fits(budget: Budget, longest: int, problems: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from bridge.models.attention import GroupedQueryAttention
 from bridge.models.experts import Experts
@@ -24,6 +25,8 @@ from trainer_jax.model.per_layer_embeddings import PerLayerGate
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
 
+# Rematerialisation can keep the hidden states between the mixer and the MLP, in place of the mixer's last product.
+MIXED = "mixed"
 # The module that computes each kind of token mixer, and each kind of MLP.
 MIXERS: dict[type[LayerKind], Callable[..., Any]] = {
     GroupedQueryAttention: Attention,
@@ -65,7 +68,7 @@ class Layer(nnx.Module):
         self, x: Hidden, batch: Microbatch, prepared: Any, runtime: Runtime, own_embedding: Array | None = None
     ) -> tuple[Hidden, dict[str, Array]]:
         """Return the next hidden states and the MLP's statistics. `prepared` comes from `mixer.prepare`."""
-        x = x + self.mixer_output_norm(self.mixer(self.mixer_norm(x), prepared))
+        x = checkpoint_name(x + self.mixer_output_norm(self.mixer(self.mixer_norm(x), prepared)), MIXED)
         y, statistics = self.mlp(self.mlp_norm(x), batch, runtime)
         x = x + self.mlp_output_norm(y)
         if self.per_layer_gate is not None and own_embedding is not None:

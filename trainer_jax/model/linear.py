@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float
 
 from bridge.models.layer_kind import Norm
@@ -13,6 +14,8 @@ from trainer_jax.model.precision import project
 from trainer_jax.model.weights import Weights
 
 Hidden = Float[Array, "rows tokens embed"]
+# Rematerialisation can keep the array of this name. A norm is then computed again without a pass over its input.
+MEAN_SQUARE = "mean_square"
 
 
 class Linear(nnx.Module):
@@ -34,7 +37,8 @@ class Linear(nnx.Module):
 def normalised(x: Float[Array, "... features"], epsilon: float) -> Float[Array, "... features"]:
     """Divide the features by their root mean square. The result is float32."""
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+    mean_square = checkpoint_name(jnp.square(x).mean(-1), MEAN_SQUARE)
+    return x * jax.lax.rsqrt(mean_square[..., None] + epsilon)
 
 
 class RMSNorm(nnx.Module):

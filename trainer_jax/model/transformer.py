@@ -24,8 +24,8 @@ from bridge.models.names import (
 from trainer_jax.kernels.attention import RESIDUAL
 from trainer_jax.kernels.dtypes import gathered_in
 from trainer_jax.model import head, multi_token, router
-from trainer_jax.model.layers import Layer, Scan, plan_scans
-from trainer_jax.model.linear import Hidden, RMSNorm
+from trainer_jax.model.layers import MIXED, Layer, Scan, plan_scans
+from trainer_jax.model.linear import MEAN_SQUARE, Hidden, RMSNorm
 from trainer_jax.model.per_layer_embeddings import PerLayerInputs
 from trainer_jax.model.precision import rounded
 from trainer_jax.model.weights import AddedWeight, FlatWeights, Params, Runtime, Weight, abstract, by_name
@@ -38,10 +38,10 @@ Statistics = dict[str, Array]
 # What the backward pass keeps of a layer, besides its input. A gathered weight is never kept.
 REMAT = {
     "full": jax.checkpoint_policies.save_only_these_names(router.CHOICE),
-    "attention": jax.checkpoint_policies.save_only_these_names(RESIDUAL, router.CHOICE),
+    "attention": jax.checkpoint_policies.save_only_these_names(RESIDUAL, router.CHOICE, MEAN_SQUARE),
     "matmuls": jax.checkpoint_policies.save_from_both_policies(
         jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names(RESIDUAL, router.CHOICE),
+        jax.checkpoint_policies.save_only_these_names(RESIDUAL, router.CHOICE, MEAN_SQUARE, MIXED),
     ),
     # Within a dense layer, only arrays that are computed from activations have more than two axes.
     "none": lambda primitive, *inputs, **_: any(each.ndim > 2 for each in inputs),
@@ -264,6 +264,10 @@ class Transformer(nnx.Module):
         embeddings: Array | None,
     ) -> tuple[Hidden, Statistics]:
         policy = REMAT[self.runtime.remat(x.shape[1])]
+        unrolls = self.runtime.unrolls(x.shape[1])
+        # Without the barrier of `prevent_cse`, XLA would recompute all of a period's layers at the same time. Unrolled,
+        # it would keep their activations. There the weights get no barrier, which would copy each one in float32.
+        prevent_cse = (True, False, False) if unrolls else scan.period > 1
         weights_of = [by_name(nnx.state(layer)) for layer in period]
         in_period = {name: weight for weights in weights_of for name, weight in weights.items()}
         stacks = {name: _by_repeat(weight, scan) for name, weight in in_period.items()}
@@ -285,13 +289,12 @@ class Transformer(nnx.Module):
             repeat, layer_inputs = inputs
             statistics = []
             for offset, weights in enumerate(weights_of):
-                # Without the barrier of `prevent_cse`, XLA would recompute all of a period's layers at the same time.
-                run = jax.checkpoint(partial(run_layer, offset), prevent_cse=scan.period > 1, policy=policy)
+                run = jax.checkpoint(partial(run_layer, offset), prevent_cse=prevent_cse, policy=policy)
                 x, of_layer = run(x, {name: repeat[name] for name in weights}, layer_inputs)
                 statistics.append(of_layer)
             return x, _joined(jnp.stack, statistics)
 
-        x, statistics = jax.lax.scan(run_period, x, (stacks, layer_inputs))
+        x, statistics = jax.lax.scan(run_period, x, (stacks, layer_inputs), unroll=unrolls)
         return x, {name: jax.lax.collapse(value, 0, 2) for name, value in statistics.items()}
 
     def _gathered_state(self, state: nnx.State[Any, Any], arrays: Params) -> nnx.State[Any, Any]:

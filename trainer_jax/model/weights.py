@@ -29,6 +29,8 @@ class Runtime:
     """The attention kernel. None means the plain formula."""
     remat: Callable[[int], str] = lambda width: "full"
     """Chooses a key of `REMAT` for rows of this many tokens."""
+    unrolls: Callable[[int], bool] = lambda width: False
+    """Says whether each layer is compiled on its own for rows of this many tokens, and not as a trip of a loop."""
 
 
 class Weight(nnx.Param[Any]):

@@ -134,6 +134,19 @@ def test_attentions_output_is_kept_where_the_products_do_not_fit_and_a_kernel_is
     assert more - less == 36 * 16384 * 32 * (128 * 2 + 4)
 
 
+def test_layers_are_unrolled_only_for_wide_rows_of_a_dense_model_whose_weights_are_whole_and_fit_once_more():
+    def budget(name="Qwen3-0.6B", fsdp=1, room=60, platform="gpu"):
+        model, mesh = read_architecture(PUBLISHED[name]), MeshShape(1, fsdp, 1, 1)
+        return Budget(model, mesh, TrainerSettings(), room * GIB, platform, True)
+
+    assert [budget().unrolls(width) for width in (4096, 16384, 2**17)] == [False, True, False]
+    looped = [budget(fsdp=2), budget(platform="tpu"), budget("Qwen3.5-0.8B"), budget("Qwen3-30B-A3B", room=500)]
+    looped.append(budget(room=19))
+    assert {(each.remat(16384), each.unrolls(16384)) for each in looped} == {("matmuls", False)}
+    more, less = (sum(each.activations(16384, "matmuls").values()) for each in (budget(), budget(room=19)))
+    assert more - less == 2 * 440_466_432  # The model's page on the hub has 0.44 billion outside the embedding.
+
+
 def test_rows_may_double_only_while_they_fit_and_the_user_has_set_no_width():
     model, mesh = read_architecture(PUBLISHED["Qwen3-1.7B"]), MeshShape(1, 1, 1, 1)
     budget = Budget(model, mesh, TrainerSettings(), 20 * GIB, "gpu", True)

@@ -72,6 +72,14 @@ def test_the_gradient_with_shared_prompts_matches_transformers(tiny, make_traine
     assert_matches(make_trainer(variant, tokens_per_microbatch=WIDTH), tiny(variant), *expected(variant))
 
 
+@pytest.mark.parametrize("variant", ["qwen3", repeat("gemma4-shared-kv")])
+def test_the_gradient_of_unrolled_layers_matches_transformers(tiny, make_trainer, expected, variant, monkeypatch):
+    monkeypatch.setattr("trainer_jax.engine.memory.Budget.unrolls", lambda budget, width: True)
+    trainer = make_trainer(variant, tokens_per_microbatch=WIDTH, remat="matmuls")
+    assert trainer.plan.runtime.unrolls(WIDTH)
+    assert_matches(trainer, tiny(variant), *expected(variant))
+
+
 @pytest.mark.parametrize("variant", REPEATS)
 def test_the_gradient_on_a_mesh_matches_transformers(tiny, make_trainer, expected, variant):
     """The rows are too narrow for the first group, which is then split."""
