@@ -80,7 +80,8 @@ def _sums_in_one_pass(logits: Array, is_target: Array) -> _Sums:
         return _Sums(maximum, total, weighted, first.of_target + second.of_target)
 
     of_each = _Sums(logits, jnp.ones_like(logits), jnp.zeros_like(logits), jnp.where(is_target, logits, 0))
-    sums: _Sums = jax.lax.reduce(of_each, _Sums(*np.float32([EXCLUDED, 0, 0, 0])), join, [logits.ndim - 1])
+    of_none = _Sums._make(np.array([EXCLUDED, 0, 0, 0], np.float32))
+    sums: _Sums = jax.lax.reduce(of_each, of_none, join, [logits.ndim - 1])
     return sums
 
 
@@ -251,7 +252,8 @@ class _Order:
 
     def chunks(self, hidden: Array, targets: Array, kept: Array | None) -> _Chunks:
         needed = -(-self._wanted.sum(-1).max() // self._chunk_size)
-        return _Chunks(*jax.tree.map(self.to_chunks, (hidden, targets, kept)), needed)
+        hidden, targets, kept = jax.tree.map(self.to_chunks, (hidden, targets, kept))
+        return _Chunks(hidden, targets, kept, needed)
 
 
 def token_scores(
