@@ -8,6 +8,7 @@ NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",  # JAX turns this on for libtpu.
 }
 # transformers would tell a trainer-only host that it lacks torch. gRPC would log what Tandem reports itself.
 QUIET = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "GRPC_VERBOSITY": "NONE"}
