@@ -145,10 +145,38 @@ def certificates(tmp_path_factory):
         yield folder
 
 
+class RunningServers(dict):
+    """The servers that tests share, by name."""
+
+    def __init__(self):
+        self.stack = ExitStack()
+
+    def stop(self):
+        for served in self.values():  # All at once, since each takes some seconds.
+            served.command.process.terminate()
+        self.clear()
+        self.stack.close()
+
+
 @pytest.fixture(scope="package")
-def servers(tiny, certificates, tmp_path_factory):
+def running_servers(certificates):
+    running = RunningServers()
+    yield running
+    running.stop()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_memory(request, running_servers):
+    """The files that use the shared servers run first. Later ones need those gigabytes for servers of their own."""
+    if not any("servers" in item.fixturenames for item in request.session.items if item.path == request.path):
+        running_servers.stop()
+
+
+@pytest.fixture(scope="package")
+def servers(tiny, certificates, running_servers, tmp_path_factory):
     """Gives a server by its name. It started on a model that went through the converter both ways."""
-    running, credentials = {}, grpc.ssl_channel_credentials((certificates / "ca.pem").read_bytes())
+    running, stack = running_servers, running_servers.stack
+    credentials = grpc.ssl_channel_credentials((certificates / "ca.pem").read_bytes())
 
     def start(variant, source, flags):
         folder, source = tmp_path_factory.mktemp(variant), source()
@@ -168,10 +196,7 @@ def servers(tiny, certificates, tmp_path_factory):
             running[name].first_reply = running[name].generate(FIRST_PROMPT, seed=0)
         return running[name]
 
-    with ExitStack() as stack:
-        yield server
-        for served in running.values():  # All at once, since each takes some seconds.
-            served.command.process.terminate()
+    return server
 
 
 @pytest.fixture(params=["llama", repeat("qwen3"), repeat("folder")])
