@@ -186,7 +186,8 @@ class Transformer(nnx.Module):
         scoring = head.Scoring(self.runtime.mesh, temperature, entropy_learns, self.architecture.logit_cap)
         is_trained = batch.columns["mask"] > 0
         inputs = scoring, self.head_matrix(), self.normalise(x), batch.targets, is_trained, batch.kept
-        if loss is None:
+        # On several CPU devices, the step with the loss in the head sometimes hangs.
+        if loss is None or (self.runtime.platform == "cpu" and self.runtime.mesh.size > 1):
             return Scores(head.log_probs(*inputs), {})
         by_token, total = head.scores_and_loss(*inputs, loss, batch.columns)
         return Scores(by_token, {"loss": total})
