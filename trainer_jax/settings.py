@@ -41,6 +41,10 @@ class MeshSettings(Section):
     are sharded over them, as with fsdp. By default it is 1, but if the whole mesh is left at its defaults, a mixture
     gets up to 8."""
 
+    pipeline: PositiveInt | None = None
+    """How many stages the layers are divided into (pipeline parallelism). Each stage has devices of its own, which the
+    other axes divide. By default it is 1."""
+
 
 class HostSettings(Section):
     """How the processes of a trainer on several hosts find each other."""

@@ -43,9 +43,12 @@ class MeshShape(NamedTuple):
     context: int
     tensor: int
     expert: int = 1
+    pipeline: int = 1
+    """The number of stages. Each has a mesh of the other axes, so no array is split along this one."""
 
     def __str__(self) -> str:
-        shown = (f"{axis} = {size}" for axis, size in self._asdict().items() if axis != "expert" or size > 1)
+        optional = self._field_defaults
+        shown = (f"{axis} = {size}" for axis, size in self._asdict().items() if axis not in optional or size > 1)
         return "{ " + ", ".join(shown) + " }"
 
     @property
@@ -115,13 +118,13 @@ def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, us
     `use_all`, no device may stay idle. If the settings ask for nothing, a mixture also gets an `expert` axis.
     """
     asked = settings.mesh
-    expert = asked.expert or 1
+    expert, pipeline = asked.expert or 1, asked.pipeline or 1
     sizes = _divisible_sizes(model, settings.tokens_per_microbatch or LEAST_WIDTH)
     why_unfit = partial(
         _why_unfit, sizes=sizes, has_experts=model.experts is not None, devices=devices, use_all=use_all
     )
-    left_for_fsdp = max(1, devices // (asked.data * asked.context * asked.tensor * expert))
-    wanted = MeshShape(asked.data, asked.fsdp or left_for_fsdp, asked.context, asked.tensor, expert)
+    left_for_fsdp = max(1, devices // (asked.data * asked.context * asked.tensor * expert * pipeline))
+    wanted = MeshShape(asked.data, asked.fsdp or left_for_fsdp, asked.context, asked.tensor, expert, pipeline)
     reason = why_unfit(wanted)
     for fsdp in [asked.fsdp] if asked.fsdp else range(left_for_fsdp, 0, -1):
         shape = wanted._replace(fsdp=fsdp)
@@ -131,6 +134,6 @@ def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, us
             log.warning("Training on only %d of %d devices: %s.", shape.size, devices, reason or "no larger mesh fits")
         return _with_expert_axis(shape, model.experts.count) if model.experts and asked == MeshSettings() else shape
 
-    shapes = map(MeshShape._make, _all_shapes(devices, len(wanted)))
+    shapes = (MeshShape(*sizes) for sizes in _all_shapes(devices, len(wanted) - 1))
     nearest = _nearest(wanted, (shape for shape in shapes if not why_unfit(shape)), devices)
     raise UserError(f"trainer.mesh = {wanted} does not fit: {reason}. The nearest that fits is {nearest}.")
