@@ -1,4 +1,8 @@
-"""The stage that times the attention kernel alone, at several tilings and beside cuDNN, on one causal sequence."""
+"""The stage that times attention kernels alone.
+
+On one causal sequence it times several tilings, and a bare call of cuDNN. On packed rows it checks and times the
+trainer's candidates, as a first start does.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,8 +14,13 @@ from jax import Array
 
 from benchmarks.stages import Report, Setup, describe
 from benchmarks.timing import timed
+from bridge.models.architecture import read_architecture
 from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import Kernel, Row, attention_for
+from trainer_jax.kernels.choice import trial
+from trainer_jax.kernels.choice.choosing import seconds_for
+from trainer_jax.kernels.selection import AttentionTrial, kernels_for
+from trainer_jax.kernels.tiled import TILED
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
 
@@ -30,6 +39,8 @@ TILINGS = [
 ]
 # The norm of the error over the norm of the float32 result, for the output and for each gradient.
 TOLERANCE = 0.03
+# The longest sample and its prompt, in tokens.
+PACKED = {"long responses": (16384, 256), "short responses": (2048, 256), "long prompts": (8192, 4096)}
 
 
 def _peer(implementation: Any) -> Kernel:
@@ -40,17 +51,18 @@ def _peer(implementation: Any) -> Kernel:
 
 
 def _kernels(platform: str) -> dict[str, Kernel]:
-    """Return Tandem's kernel at each tiling, by name. A CPU runs the GPU kernel in interpret mode."""
+    """Return Tandem's kernels at each tiling, by name. A CPU runs the GPU kernel in interpret mode."""
     if platform == "tpu":
-        from trainer_jax.kernels.splash import splash
-        from trainer_jax.kernels.tpu_flash import tpu_flash
+        from trainer_jax.kernels.tpu.flash import tpu_flash
+        from trainer_jax.kernels.tpu.splash import splash
 
         makers = {"flash": tpu_flash, "splash": splash}
         return {f"{name} {block}": make(block) for name, make in makers.items() for block in (512, 1024, 256)}
-    from trainer_jax.kernels.flash import Tiling, flash
+    from trainer_jax.kernels.gpu.flash import Tiling, flash
 
     tilings = [Tiling(*each) for each in TILINGS] if platform == "gpu" else [Tiling(32, 16, interpret=True)]
-    return {f"flash {t.held}x{t.looped}, {t.warps} warps, {t.stages} stages": flash(t) for t in tilings}
+    kernels = {f"flash {t.held}x{t.looped}, {t.warps} warps, {t.stages} stages": flash(t) for t in tilings}
+    return kernels | {each.name: each for each in kernels_for(platform) if "cuDNN" in each.name}
 
 
 def _spec_of(arrays: Sequence[Array]) -> AttentionSpec:
@@ -101,6 +113,15 @@ def _measure_kernel(kernel: Kernel, arrays: list[Array], exact: list[Array]) -> 
     }
 
 
+def _measure_packed(setup: Setup, kernel: Kernel) -> dict[str, float]:
+    """Give a candidate's error in the trainer's check, and the time of both passes over each kind of packed rows."""
+    model, mesh = read_architecture(setup.config), MeshShape(1, 1, 1, 1)
+    results = {"error": AttentionTrial.of(model, mesh, "bfloat16").deviation(kernel)}
+    for name, lengths in PACKED.items():
+        results[f"{name}, ms"] = 1e3 * seconds_for(AttentionTrial.of(model, mesh, "bfloat16", *lengths), kernel)
+    return results
+
+
 def measure(report: Report, setup: Setup) -> None:
     """A wrong result fails the stage. A tiling that does not compile is only reported, unless none does."""
     config, platform, tokens = setup.config, jax.default_backend(), int(TOKENS * setup.scale)
@@ -132,3 +153,13 @@ def measure(report: Report, setup: Setup) -> None:
             report({name: describe(error)})
     if not ran:
         report.failures.append("every tiling")
+    for kernel in kernels_for(platform) or [TILED]:
+        name = f"packed rows, {kernel.name}"
+        try:
+            results = _measure_packed(setup, kernel)
+        except Exception as error:
+            report({name: describe(error)})
+            continue
+        report({name: results})
+        if not results["error"] < trial.TOLERANCE:
+            report.failures.append(f"{name}, which is off by {results['error']:.2g}")

@@ -16,10 +16,10 @@ from bridge.checkpoint.saver import Saver
 from bridge.hf.model_folder import read_companions
 from bridge.models.architecture import read_architecture
 from tests.support.gradients import policy_gradient
-from trainer_jax.kernels.flash import Tiling, flash
-from trainer_jax.kernels.selection import FLOAT32_TOLERANCE, TOLERANCE, deviation, first_correct, kernels_for
+from trainer_jax.kernels.gpu.cudnn import cudnn
+from trainer_jax.kernels.gpu.flash import Tiling, flash
+from trainer_jax.kernels.selection import AttentionTrial, choose_attention, kernels_for
 from trainer_jax.parallel.mesh import MeshShape
-from trainer_jax.parallel.sharding import arrange
 
 PLATFORM = jax.default_backend()
 DEVICES = 1 if PLATFORM == "cpu" else jax.device_count()
@@ -79,12 +79,20 @@ def assert_close(found, expected, tolerance):
     ("head_dim", "shared", "dtype"), [(128, 2, "bfloat16"), (64, 1, "bfloat16"), (128, 2, "float32")]
 )
 def test_the_kernel_gives_the_plain_values_and_gradients(head_dim, shared, dtype):
-    kernels, tolerance = (FLOAT32_KERNELS, FLOAT32_TOLERANCE) if dtype == "float32" else (KERNELS, TOLERANCE)
+    kernels = FLOAT32_KERNELS if dtype == "float32" else KERNELS
     model = read_architecture(MODELS["dense"] | {"head_dim": head_dim, "num_key_value_heads": shared})
-    mesh = arrange(MeshShape(1, DEVICES, 1, 1), jax.devices())
-    kernel = first_correct(kernels, mesh, model, dtype)
+    trial = AttentionTrial.of(model, MeshShape(1, DEVICES, 1, 1), dtype, given=kernels)
+    kernel = choose_attention(trial).kernel
     assert kernel
-    assert deviation(kernel, mesh, model, dtype) < tolerance / 2
+    assert trial.deviation(kernel) < trial.tolerance / 2
+
+
+@pytest.mark.skipif(PLATFORM != "gpu", reason="cuDNN needs a GPU")
+@pytest.mark.parametrize("changes", [{}, {"window": 200, "sinks": True}, {"value_width": 64}])
+def test_cudnn_gives_the_plain_values_and_gradients(changes):
+    [spec] = read_architecture(MODELS["dense"]).attention_specs
+    trial = AttentionTrial(PLATFORM, "bfloat16", ((spec._replace(**changes), 1),), 1, 2048, 256)
+    assert trial.deviation(cudnn()) < trial.tolerance / 2
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -178,3 +178,4 @@ def test_attention_reports_a_tiling_that_does_not_compile_and_fails_one_that_is_
     assert results["broken"] == "ZeroDivisionError: division by zero"
     assert [failure.partition(",")[0] for failure in failures] == ["wrong"]
     assert max(results[name]["error"], results["xla"]["error"]) < 0.01
+    assert 0 < results["packed rows, tiled attention"]["error"] < 0.02

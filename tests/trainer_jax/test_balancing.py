@@ -13,7 +13,7 @@ from bridge.models.layer_kind import AttentionSpec
 from tests.support.tiers import repeat
 from trainer_jax.balancing import Pieces, deal_blocks, even_rows
 from trainer_jax.kernels.attention import Kernel, attention_for, blockwise
-from trainer_jax.kernels.flash import Tiling, flash, visits
+from trainer_jax.kernels.gpu.flash import Tiling, flash, visits
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
 

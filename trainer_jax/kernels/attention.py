@@ -52,6 +52,8 @@ class Kernel(NamedTuple):
     """Whether the plan stores the mask of every query and key."""
     skips_blocks: bool = True
     """Whether it skips hidden keys. Only then do some queries cost more than others."""
+    scratch_arrays: int = 0
+    """How many arrays of the queries' size it needs for a while, besides its inputs and results."""
 
 
 def visible(row: Row, window: int | None, keys: Int[Array, "keys"] | None = None) -> Bool[Array, "queries keys"]:

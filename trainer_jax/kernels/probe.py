@@ -12,19 +12,21 @@ import jax
 
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
-from trainer_jax.kernels.dtypes import compute_dtype
-from trainer_jax.kernels.selection import first_correct, kernels_for
-from trainer_jax.parallel.sharding import make_mesh
-from trainer_jax.settings import TrainerSettings
+from trainer_jax.kernels.attention import Kernel
+from trainer_jax.kernels.selection import AttentionTrial, choose_attention
+from trainer_jax.parallel.mesh import MeshShape
 
 
 def probe(folder: Path) -> dict[str, Any]:
     """Choose a kernel as the trainer would, by default and in float32. The reason for each rejection is logged."""
     model = read_architecture(ModelFolder(folder).config)
     device = jax.devices()[0]
-    mesh = make_mesh(TrainerSettings(), model)
-    kernel = first_correct(kernels_for(device.platform), mesh, model, compute_dtype("bfloat16"))
-    float32_kernel = first_correct(kernels_for(device.platform, "float32"), mesh, model, "float32") if kernel else None
+
+    def chosen(dtype: str) -> Kernel | None:
+        return choose_attention(AttentionTrial.of(model, MeshShape(1, 1, 1, 1), dtype)).kernel
+
+    kernel = chosen("bfloat16") if device.platform != "cpu" else None
+    float32_kernel = chosen("float32") if kernel else None
     return {
         "platform": device.platform,
         "devices": f"{jax.device_count()} x {device.device_kind}",

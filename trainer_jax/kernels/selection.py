@@ -1,154 +1,209 @@
-"""Picks the attention kernel for a mesh's devices: the first that matches the plain formula on them."""
+"""Lists each platform's attention kernels, and says how a device checks and times them."""
 
 import logging
-from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
 from bridge.models.architecture import Architecture
 from bridge.models.layer_kind import AttentionSpec
-from trainer_jax.kernels.attention import Kernel, attention_for
+from trainer_jax.kernels.attention import Kernel, Row, blockwise
+from trainer_jax.kernels.choice import choosing
+from trainer_jax.kernels.choice.choosing import Choice
+from trainer_jax.kernels.choice.rows import checked_rows, timed_rows
+from trainer_jax.kernels.choice.trial import Trial, relative_error
 from trainer_jax.kernels.dtypes import with_exact_products
-from trainer_jax.parallel.sharding import batch_rows, place, sharding
+from trainer_jax.kernels.tiled import TILED
+from trainer_jax.packing import row_width
+from trainer_jax.parallel.mesh import MeshShape
 
 log = logging.getLogger(__name__)
 
-# The greatest error allowed in a token, relative to a typical token's size. Rounding to bfloat16 gives about a fifth.
-TOLERANCE = 0.1
-# The same for float32. It also rejects a kernel whose products are only TF32.
-FLOAT32_TOLERANCE = 1e-4
+# The widths of the rows that are checked and timed. A CPU has a choice only among interpreted kernels, which are slow.
+CHECKED_WIDTH = 2048
+TIMED_WIDTH = 16384
+WIDTH_ON_A_CPU = 128
 
 
-class Choice(NamedTuple):
-    kernel: Kernel | None
-    """The first kernel that works. None stands for plain attention."""
-    problems: list[str]
-    """Why each kernel before it was rejected."""
+def _triton_kernels(dtype: str) -> list[Kernel]:
+    from trainer_jax.kernels.gpu.flash import Tiling, flash
+
+    # Each needs less shared memory than the one before. Float32 needs twice as much as bfloat16.
+    large = [Tiling(stages=3), Tiling(stages=2)]
+    small = Tiling(held=32, looped=32, warps=4, stages=2)
+    return [flash(tiling) for tiling in ([small] if dtype == "float32" else [*large, small])]
 
 
-def _import_kernels(platform: str, dtype: str) -> list[Kernel]:
-    if platform == "tpu":
-        from trainer_jax.kernels.splash import splash
-        from trainer_jax.kernels.tpu_flash import tpu_flash
+def _cudnn_kernels(dtype: str) -> list[Kernel]:
+    from trainer_jax.kernels.gpu.cudnn import cudnn
 
-        return [tpu_flash(), splash()]
-    if platform == "gpu":
-        from trainer_jax.kernels.flash import Tiling, flash
-
-        # Each needs less shared memory than the one before. Float32 needs twice as much as bfloat16.
-        large = [Tiling(stages=3), Tiling(stages=2)]
-        small = Tiling(held=32, looped=32, warps=4, stages=2)
-        return [flash(tiling) for tiling in ([small] if dtype == "float32" else [*large, small])]
-    return []
+    return [] if dtype == "float32" else [cudnn()]
 
 
-def kernels_for(platform: str, dtype: str = "bfloat16") -> list[Kernel]:
-    """List the kernels to try, the fastest first. If they cannot be imported, list one that fails with that error."""
+def _tpu_kernels(dtype: str) -> list[Kernel]:
+    from trainer_jax.kernels.tpu.flash import tpu_flash
+    from trainer_jax.kernels.tpu.splash import splash
+
+    return [tpu_flash(), splash()]
+
+
+LOADERS = {
+    "gpu": {"flash attention": _triton_kernels, "cuDNN attention": _cudnn_kernels},
+    "tpu": {"the TPU attention kernel": _tpu_kernels},
+}
+
+
+def _loaded(name: str, load: Callable[[str], list[Kernel]], dtype: str) -> list[Kernel]:
     try:
-        return _import_kernels(platform, dtype)
-    except Exception as error:  # Pallas is experimental: a module may be gone, or a name or an argument in it.
+        return load(dtype)
+    except Exception as error:  # These parts of JAX are not stable: a module may be gone, or a name in it.
         cause = error
 
     def fail(*_: Any) -> NoReturn:
         raise ImportError(f"JAX {jax.__version__} cannot load it: {cause}") from cause
 
-    return [Kernel(f"the {platform.upper()} attention kernel", 128, fail, fail)]
+    return [Kernel(name, 128, fail, fail)]
 
 
-def _trial_row(block: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the `ends` and `positions` of a row that holds a prompt with two responses, a lone sequence and padding.
-
-    None of them ends where a block does, so the row has blocks that are wholly, partly and not at all visible.
-    """
-    prompt, first, second, lone = (np.array([1.3, 2.1, 3.4, 3.9]) * block).astype(int)
-    width = 4 * block + -(4 * block) % multiple
-    ends = np.arange(width, dtype=np.int32) + 1
-    ends[:prompt] = second
-    ends[prompt:first] = first
-    ends[first:second] = second
-    ends[second:lone] = lone
-    positions = np.zeros(width, np.int32)
-    positions[:first] = np.arange(first)
-    positions[first:second] = prompt + np.arange(second - first)
-    positions[second:lone] = np.arange(lone - second)
-    return ends, positions
+def kernels_for(platform: str, dtype: str = "bfloat16") -> list[Kernel]:
+    """List the candidates. In place of those that cannot be imported, list one that fails with that error."""
+    return [kernel for name, load in LOADERS.get(platform, {}).items() for kernel in _loaded(name, load, dtype)]
 
 
-def _relative_error(found: Array, exact: Array) -> Array:
-    """Return the worst token's error, relative to its size plus the mean size. The sinks count as one token."""
-    within_token = (2, 3) if exact.ndim == 4 else None
-    error = jnp.sqrt(jnp.square(found - exact).sum(within_token))
-    size = jnp.sqrt(jnp.square(exact).sum(within_token))
-    return jnp.nan_to_num(error / (size + size.mean()), nan=jnp.inf).max()
+def both_passes(kernel: Kernel, spec: AttentionSpec, plan: Any, d_output: Array, *inputs: Array) -> list[Array]:
+    """Return the kernel's output for one row, and the gradients of its inputs."""
+    output, backward = jax.vjp(partial(kernel.attend, spec, plan), *inputs)
+    return [output, *backward(d_output)]
 
 
-def _deviation_for(spec: AttentionSpec, kernel: Kernel, mesh: Mesh, dtype: str) -> float:
-    ends, positions = _trial_row(kernel.block, mesh.shape["context"])
-    if spec.window is not None:  # A real window is longer than this row, and would never take effect.
-        spec = spec._replace(window=min(spec.window, kernel.block))
-    platform = mesh.devices.flat[0].platform
-    random = np.random.default_rng(0)
+@dataclass(frozen=True)
+class AttentionTrial(Trial[Kernel]):
+    job = "attention"
 
-    def in_every_row(row: np.ndarray) -> Array:
-        return place(np.broadcast_to(row, (batch_rows(mesh), *row.shape)), sharding(mesh, "batch", "tokens"))
+    specs: tuple[tuple[AttentionSpec, int], ...]
+    """Each distinct spec with the heads that one device has, and its number of layers."""
+    context: int
+    """How many devices share a row's queries."""
+    longest: int
+    prompt: int
+    """The tokens of the longest sample and of its prompt in the timed rows."""
+    given: tuple[Kernel, ...] = ()
+    """Candidates in place of the platform's."""
 
-    def random_heads(heads: int, width: int) -> Array:
-        return in_every_row(random.normal(size=(len(ends), heads, width)).astype(dtype))
+    @classmethod
+    def of(
+        cls,
+        model: Architecture,
+        mesh: MeshShape,
+        dtype: str,
+        longest: int = TIMED_WIDTH,
+        prompt: int | None = None,
+        given: Sequence[Kernel] | None = None,
+    ) -> Self:
+        """Make the trial for a run. Lengths are rounded up to powers of two, so that similar runs share a choice."""
+        layers = Counter(spec for layer in model.all_layers if (spec := layer.mixer.kernel_spec(layer.window)))
+        specs = tuple(
+            (spec._replace(query_heads=spec.query_heads // mesh.tensor, key_heads=spec.key_heads // mesh.tensor), count)
+            for spec, count in layers.items()
+        )
+        longest = min(row_width(longest, 16), TIMED_WIDTH)
+        prompt = min(row_width(prompt or longest // 8, 1), longest // 2)
+        return cls(jax.default_backend(), dtype, specs, mesh.context, longest, prompt, tuple(given or ()))
 
-    def both_passes(kernel: Kernel | None, mask: tuple[Array, Array], d_output: Array, *inputs: Array) -> list[Array]:
-        output, backward = jax.vjp(attention_for(spec, *mask, mesh, kernel), *inputs)
-        return [each.astype(jnp.float32) for each in (output, *backward(d_output))]
+    def candidates(self) -> Sequence[Kernel]:
+        return self.given or kernels_for(self.platform, self.dtype)
 
-    def worst(mask: tuple[Array, Array], *arrays: Array) -> Array:
-        in_float32 = [each.astype(jnp.float32) for each in arrays]
-        exact = with_exact_products(both_passes, "float32", platform)(None, mask, *in_float32)
-        found = with_exact_products(both_passes, dtype, platform)(kernel, mask, *arrays)
-        return jnp.stack([_relative_error(*pair) for pair in zip(found, exact, strict=True)]).max()
+    def deviation(self, candidate: Kernel) -> float:
+        width, shards = self._width(CHECKED_WIDTH, candidate), min(self.context, 2)
+        rows = [_shard(each, candidate, shards) for each in checked_rows(width)]
+        formula = blockwise(math.gcd(width // shards, 256))
+        errors = []
+        for spec, _ in self.specs:
+            # A real window may be longer than these rows, and would never take effect.
+            shortened = spec._replace(window=spec.window and min(spec.window, width // 8))
+            worst = jax.jit(partial(self._worst_error, candidate, formula, shortened))
+            arrays = self._random_arrays(spec, rows[0])
+            errors += [float(worst(row, *arrays)) for row in rows]
+        return max(errors, default=0.0)
 
-    arrays = [
-        random_heads(spec.query_heads, spec.value_width),  # The output's gradient.
-        random_heads(spec.query_heads, spec.key_width),
-        random_heads(spec.key_heads, spec.key_width),
-        random_heads(spec.key_heads, spec.value_width),
-    ]
-    if spec.sinks:
-        arrays.append(place(random.normal(size=spec.query_heads).astype("float32"), sharding(mesh, "heads")))
-    mask = in_every_row(ends), in_every_row(positions)
-    return float(jax.jit(worst, out_shardings=sharding(mesh))(mask, *arrays))
+    def workload(self, candidate: Kernel) -> Callable[[], Any]:
+        width = self._width(TIMED_WIDTH, candidate)
+        longest = min(self.longest, width)
+        packed = timed_rows(width, longest, self.prompt * longest // self.longest)
+        rows = [_shard(each, candidate, self.context) for each in packed]
+        fewest = min((layers for _, layers in self.specs), default=1)
+        calls = []
+        for spec, layers in self.specs:
+            # A plan is not timed, since all layers share it.
+            plans = map(jax.jit(partial(candidate.plan, spec)), rows)
+            program = jax.jit(with_exact_products(partial(both_passes, candidate, spec), self.dtype, self.platform))
+            arrays = self._random_arrays(spec, rows[0])
+            calls += [partial(program, plan, *arrays) for plan in plans] * round(layers / fewest)
+
+        def run() -> Any:
+            results = None
+            for call in calls:  # A device runs them in order, so only the last results are kept to wait for.
+                results = call()
+            return results
+
+        return run
+
+    def _width(self, usual: int, kernel: Kernel) -> int:
+        """Return a width of at least four blocks, in which all context shards have whole blocks."""
+        width = max(WIDTH_ON_A_CPU if self.platform == "cpu" else usual, 4 * kernel.block)
+        return width + -width % (kernel.block * math.lcm(self.context, 2))
+
+    def _random_arrays(self, spec: AttentionSpec, row: Row) -> list[Array]:
+        """Make the output's gradient, the queries, the keys, the values, and the sinks if the spec has them."""
+        queries, keys = (len(row.columns), spec.query_heads), (len(row.ends), spec.key_heads)
+        shapes = [(*queries, spec.value_width), (*queries, spec.key_width)]
+        shapes += [(*keys, spec.key_width), (*keys, spec.value_width)]
+        arrays: list[Array] = _normal(tuple(shapes), self.dtype)
+        return [*arrays, jnp.linspace(-1, 3, spec.query_heads)] if spec.sinks else arrays
+
+    def _worst_error(self, kernel: Kernel, formula: Kernel, spec: AttentionSpec, row: Row, *arrays: Array) -> Array:
+        def results(kernel: Kernel, dtype: str, arrays: Sequence[Array]) -> Any:
+            passes = with_exact_products(both_passes, dtype, self.platform)
+            return passes(kernel, spec, kernel.plan(spec, row), *arrays)
+
+        found = results(kernel, self.dtype, arrays)
+        exact = results(formula, "float32", [each.astype(jnp.float32) for each in arrays])
+        return jnp.stack([relative_error(*pair) for pair in zip(found, exact, strict=True)]).max()
 
 
-def deviation(kernel: Kernel, mesh: Mesh, model: Architecture, dtype: str) -> float:
-    """Measure the kernel's worst relative error in any token's output or gradients, over the model's attention specs.
-
-    All hosts get the same result.
-    """
-    return max(_deviation_for(spec, kernel, mesh, dtype) for spec in model.attention_specs)
-
-
-def choose(kernels: Iterable[Kernel], mesh: Mesh, model: Architecture, dtype: str) -> Choice:
-    """Find the first kernel that matches the plain formula, and log why any before it were rejected."""
-    problems: list[str] = []
-    for kernel in kernels:
-        try:
-            found = deviation(kernel, mesh, model, dtype)
-        except Exception as error:  # Each layer of a compiler has errors of its own.
-            problems.append(f"{kernel.name} failed: {str(error)[:300]}")
-            continue
-        if found < (FLOAT32_TOLERANCE if dtype == "float32" else TOLERANCE):
-            if problems:
-                log.info("Using %s, since %s.", kernel.name, "; ".join(problems))
-            return Choice(kernel, problems)
-        problems.append(f"{kernel.name} is off by {found:.2g}")
-    if problems:
-        log.warning("Using plain attention, which is slower and needs more memory, since %s.", "; ".join(problems))
-    return Choice(None, problems)
+@partial(jax.jit, static_argnums=(0, 1))
+def _normal(shapes: tuple[tuple[int, ...], ...], dtype: str) -> list[Array]:
+    sizes = [math.prod(shape) for shape in shapes]
+    values = jax.random.normal(jax.random.key(0), (sum(sizes),)).astype(dtype)
+    return [part.reshape(shape) for part, shape in zip(jax.lax.split(values, sizes), shapes, strict=True)]
 
 
-def first_correct(kernels: Iterable[Kernel], mesh: Mesh, model: Architecture, dtype: str) -> Kernel | None:
-    """Return the kernel that `choose` finds, or None for plain attention."""
-    return choose(kernels, mesh, model, dtype).kernel
+def _shard(row: Row, kernel: Kernel, shards: int) -> Row:
+    """Keep the last of every `shards` blocks of queries, which is about what a context shard is dealt."""
+    return row._replace(columns=row.columns.reshape(-1, shards, kernel.block)[:, -1].ravel())
+
+
+def choose_attention(trial: AttentionTrial, stored: str | None = None) -> Choice[Kernel]:
+    """Choose the kernel, or None for plain attention. Every host calls this once, as for `choose`."""
+    if trial.platform == "cpu" and not trial.given:
+        if stored not in (None, TILED.name):
+            log.warning("This run used %s, but a CPU uses %s.", stored, TILED.name)
+        return Choice(TILED, [])  # It is ordinary JAX, so it needs no trial.
+    choice = choosing.choose(trial, stored, caches=not trial.given, rehearses=False if trial.given else None)
+    if choice.kernel is None:
+        reasons = "; ".join(choice.problems)
+        log.warning("Using plain attention, which is slower and needs more memory, since %s.", reasons)
+    return choice
+
+
+def choose(kernels: Sequence[Kernel], mesh: Any, model: Architecture, dtype: str) -> Choice[Kernel]:
+    """Choose among these kernels for a mesh."""
+    trial = AttentionTrial.of(model, MeshShape(**mesh.shape), dtype, given=kernels)
+    return choose_attention(trial) if kernels else Choice(None, [])

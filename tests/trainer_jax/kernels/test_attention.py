@@ -22,11 +22,12 @@ from tests.support.algorithm_formulas import assert_same
 from tests.support.gradients import policy_gradient
 from tests.support.tiers import repeat
 from trainer_jax.kernels.attention import Row, attention_for, blockwise
-from trainer_jax.kernels.flash import Tiling, flash, visits
-from trainer_jax.kernels.selection import TOLERANCE, choose, deviation, first_correct, kernels_for
-from trainer_jax.kernels.splash import splash
+from trainer_jax.kernels.choice.trial import TOLERANCE
+from trainer_jax.kernels.gpu.flash import Tiling, flash, visits
+from trainer_jax.kernels.selection import AttentionTrial, choose_attention, kernels_for
 from trainer_jax.kernels.tiled import BLOCK, TILED
-from trainer_jax.kernels.tpu_flash import tpu_flash
+from trainer_jax.kernels.tpu.flash import tpu_flash
+from trainer_jax.kernels.tpu.splash import splash
 from trainer_jax.packing import Item, pack
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
@@ -41,6 +42,10 @@ LARGE = AttentionSpec(query_heads=16, key_heads=8, key_width=128, value_width=12
 
 def mesh_of(*shape):
     return arrange(MeshShape(*shape or (1, 1, 1, 1)), jax.devices())
+
+
+def trial_of(kernels, dtype="bfloat16", model=SMALL):
+    return AttentionTrial.of(model, MeshShape(1, 1, 1, 1), dtype, given=kernels)
 
 
 def packed(groups, rows, width):
@@ -152,7 +157,7 @@ def test_a_kernel_is_checked_on_every_layers_spec_even_if_the_window_is_long():
     by_columns = right._replace(
         name="a window in columns", plan=lambda spec, row: row._replace(positions=jax.numpy.arange(len(row.ends)))
     )
-    choice = choose([by_columns, right], mesh_of(), model, "float32")
+    choice = choose_attention(trial_of([by_columns, right], "float32", model))
     assert choice.kernel is right
     assert "a window in columns is off by" in choice.problems[0]
 
@@ -232,7 +237,7 @@ def test_tiled_attention_visits_only_the_tiles_in_which_a_key_is_seen():
 
 @pytest.mark.parametrize("name", ["flash", "TPU flash", repeat("splash")])
 def test_rounding_to_bfloat16_passes_the_check_with_room_to_spare(name):
-    assert 0 < deviation(KERNELS[name], mesh_of(), SMALL, "bfloat16") < TOLERANCE / 4
+    assert 0 < trial_of([]).deviation(KERNELS[name]) < TOLERANCE / 4
 
 
 @pytest.mark.slow
@@ -247,9 +252,9 @@ def test_a_kernel_that_is_wrong_or_cannot_run_is_passed_over_and_plain_attention
         flash(Tiling()),  # For a GPU.
     ]
     with caplog.at_level(logging.WARNING):
-        assert first_correct([wrong[-1], right], mesh_of(), SMALL, "bfloat16") is right
+        assert choose_attention(trial_of([wrong[-1], right])).kernel is right
         assert not caplog.text
-        assert first_correct(wrong, mesh_of(), SMALL, "bfloat16") is None
+        assert choose_attention(trial_of(wrong)).kernel is None
     assert (caplog.text.count("is off by"), caplog.text.count("stages failed")) == (3, 1)
 
 
@@ -277,18 +282,19 @@ def test_flash_lowers_for_a_gpu_with_a_window_sinks_and_wide_heads():
 @pytest.fixture
 def without_triton(monkeypatch):
     """As a JAX that has removed Pallas's Triton backend."""
-    monkeypatch.delitem(sys.modules, "trainer_jax.kernels.flash")
+    monkeypatch.delitem(sys.modules, "trainer_jax.kernels.gpu.flash")
     monkeypatch.delattr("jax.experimental.pallas.triton")
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
 
 
 def test_a_kernel_that_cannot_be_imported_is_rejected_with_the_reason(without_triton, caplog):
-    assert first_correct(kernels_for("gpu"), mesh_of(), SMALL, "bfloat16") is None
+    assert choose_attention(trial_of(kernels_for("gpu")[:1])).kernel is None
+    assert kernels_for("gpu")[1].name == "cuDNN attention"
     assert "cannot load it: import of jax.experimental.pallas.triton" in caplog.text
 
 
 def test_without_a_kernel_the_trainer_starts_only_if_the_longest_sample_fits(without_triton, make_trainer):
-    recipe = {"kernels": kernels_for("gpu"), "capacity": 16 * 2**20}
+    recipe = {"kernels": kernels_for("gpu")[:1], "capacity": 16 * 2**20}
     assert make_trainer(options=recipe | {"longest": 129}).plan.runtime.kernel is None
     with pytest.raises(UserError, match=r"pallas\.triton.*a sample of 512 tokens\. Rows of up to 256 tokens would fit"):
         make_trainer(options=recipe)
@@ -300,7 +306,9 @@ def test_float32_refuses_a_kernel_that_multiplies_in_tf32():
     def attend(spec, plan, *arrays):
         return exact.attend(spec, plan, *(jax.lax.reduce_precision(each, 8, 10) for each in arrays))
 
-    assert first_correct([exact._replace(attend=attend), exact], mesh_of(), SMALL, "float32") is exact
+    choice = choose_attention(trial_of([exact._replace(name="TF32", attend=attend), exact], "float32"))
+    assert choice.kernel is exact
+    assert "TF32 is off by" in choice.problems[0]
 
 
 def test_plain_attention_never_holds_all_the_scores_of_a_long_row():

@@ -15,7 +15,7 @@ from tests.support.tiers import repeat
 from trainer_jax.engine.memory import Budget
 from trainer_jax.kernels.attention import Row, blockwise
 from trainer_jax.kernels.selection import kernels_for
-from trainer_jax.kernels.tpu_flash import LOOPED_BITS, tpu_flash
+from trainer_jax.kernels.tpu.flash import LOOPED_BITS, tpu_flash
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.settings import TrainerSettings
 

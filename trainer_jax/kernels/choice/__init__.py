@@ -1,0 +1,1 @@
+"""Lets the device choose among kernels that compute the same thing."""
