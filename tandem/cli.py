@@ -208,7 +208,7 @@ def _add_check(commands: Any) -> None:
     parser.add_argument(
         "--accelerator",
         metavar="NAME",
-        help="Also estimate the trainer's memory on each accelerator of this kind, such as h100 or v5e.",
+        help="Also show the trainer's mesh and memory on accelerators of this kind, such as h100 or v5e.",
     )
     parser.add_argument(
         "--devices",
@@ -216,7 +216,14 @@ def _add_check(commands: Any) -> None:
         metavar="N",
         help="How many of those accelerators the trainer has. By default as many as trainer.mesh asks for.",
     )
-    _add_config(parser, "[--response TEXT] [--accelerator NAME [--devices N]] ")
+    parser.add_argument(
+        "--hosts",
+        type=int,
+        metavar="N",
+        help="How many hosts those GPUs are in. By default trainer.hosts.count, or one for each 8 GPUs.",
+    )
+    parser.add_argument("--slices", type=int, metavar="N", help="How many slices those TPUs are in. By default one.")
+    _add_config(parser, "[--response TEXT] [--accelerator NAME [--devices N] [--hosts N | --slices N]] ")
 
 
 def _add_serve(commands: Any) -> None:

@@ -19,31 +19,38 @@ MAX_RANK = 512  # The highest rank that vLLM serves.
 
 
 class MeshSettings(Section):
-    """How the devices are divided between the kinds of parallelism."""
+    """How the devices are divided between the kinds of parallelism.
 
-    data: PositiveInt = 1
+    If no axis is set, the mesh is chosen from the model, the longest sample and the devices.
+    """
+
+    data: PositiveInt | None = None
     """How many replicas of the model train side by side. They exchange only gradients, so use this across TPU slices or
-    a slow network."""
+    a slow network. If no axis is set, all are chosen for you. Otherwise its default is 1."""
 
     fsdp: PositiveInt | None = None
-    """How many devices the parameters, the optimizer state and the batch are sharded over. By default, all the devices
-    that the other axes leave."""
+    """How many devices the parameters, the optimizer state and the batch are sharded over. If another axis is set, its
+    default is all the devices that the others leave."""
 
-    tensor: PositiveInt = 1
-    """How many devices each matrix product is split over (tensor parallelism)."""
+    tensor: PositiveInt | None = None
+    """How many devices each matrix product is split over (tensor parallelism). If another axis is set, its default is
+    1."""
 
-    context: PositiveInt = 1
+    context: PositiveInt | None = None
     """How many devices the tokens of each packed row are split over (context parallelism). The parameters are sharded
-    over them too."""
+    over them too. If another axis is set, its default is 1."""
 
     expert: PositiveInt | None = None
     """How many devices a mixture's experts are divided between (expert parallelism). The batch and the other parameters
-    are sharded over them, as with fsdp. By default it is 1, but if the whole mesh is left at its defaults, a mixture
-    gets up to 8."""
+    are sharded over them, as with fsdp. If another axis is set, its default is 1."""
 
     pipeline: PositiveInt | None = None
     """How many stages the layers are divided into (pipeline parallelism). Each stage has devices of its own, which the
-    other axes divide. By default it is 1."""
+    other axes divide. If another axis is set, its default is 1."""
+
+    @property
+    def is_given(self) -> bool:
+        return any(size for _, size in self)
 
 
 class HostSettings(Section):

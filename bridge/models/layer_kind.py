@@ -67,6 +67,8 @@ class Workload(NamedTuple):
     """How many attention scores exist at a time. A fused kernel stores none."""
     ragged_products: bool
     """Whether the device multiplies tokens with their experts without padding them to tiles."""
+    context_devices: int = 1
+    """How many devices share a row. Each has `tokens` of it."""
 
 
 class Footprint(NamedTuple):

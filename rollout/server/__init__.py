@@ -10,6 +10,7 @@ From the top down, so that each part imports only those listed after it:
     engine/            vLLM itself
     preparing.py       rewrites a model that vLLM cannot load as it is stored
     plugin.py          the entry point that runs in each of vLLM's processes
+    latent_cache.py    refuses a model that needs a cache of latents
     log_redaction.py   keeps secrets out of the log
     cpu/, gpu/         what each kind of device needs
     settings.py, errors.py

@@ -78,11 +78,29 @@ def share_memory(
     memory = memory_of(list(users))
     sharing = {name for names in users.values() for name in names}
     demands = {name: _server_demand(config, name, groups[name], memory, updates) for name in groups if name in sharing}
-    if TRAINER in sharing:
-        demands[TRAINER] = _trainer_demand(config, len(placement.trainer_gpus), memory, environment)
-
-    shares: dict[str, float] = {}
     colocated = {name for name, group in groups.items() if group.colocate}
+
+    # The trainer's mesh depends on its share, and its share on what that mesh needs. So start from the mesh that needs
+    # the least, and divide again until the trainer would keep its mesh.
+    tried: list[_Demand] = []
+    shares = {} if TRAINER in sharing else _shares(users, memory, demands, colocated)
+    while TRAINER in sharing:
+        demand = _trainer_demand(config, len(placement.trainer_gpus), memory, environment, shares.get(TRAINER, 0))
+        if demand in tried:
+            break
+        tried.append(demand)
+        shares = _shares(users, memory, demands | {TRAINER: demand}, colocated)
+    if shares:
+        listed = ", ".join(f"{share:.0%} for {name}" for name, share in shares.items())
+        log.info("Shares of a GPU's memory: %s.", listed)
+    return _with_shares(placement, shares)
+
+
+def _shares(
+    users: Mapping[str, list[str]], memory: int, demands: Mapping[str, _Demand], colocated: set[str]
+) -> dict[str, float]:
+    """Return the share of each process whose share is not fixed. It holds on all the GPUs of that process."""
+    shares: dict[str, float] = {}
     for gpu, names in users.items():
         for awake in _awake_together(names, colocated):
             divided = _divide(gpu, memory, {name: demands[name] for name in awake}, processes=len(names))
@@ -90,10 +108,7 @@ def share_memory(
                 cap = _share_cap(name, awake, colocated)
                 taken = min(share, cap) if demands[name].least < cap * memory else share
                 shares[name] = min(shares.get(name, 1), math.floor(1000 * taken) / 1000)
-    if shares:
-        listed = ", ".join(f"{share:.0%} for {name}" for name, share in shares.items())
-        log.info("Shares of a GPU's memory: %s.", listed)
-    return _with_shares(placement, shares)
+    return shares
 
 
 def lone_trainer_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -152,14 +167,15 @@ def _server_demand(config: RunConfig, name: str, group: ServerGroup, memory: int
     return _Demand({f"gpu_memory_utilization = {given}": int(given * memory)}, fixed=True, update=needs.update)
 
 
-def _trainer_demand(config: RunConfig, gpus: int, memory: int, environment: Mapping[str, str]) -> _Demand:
+def _trainer_demand(config: RunConfig, gpus: int, memory: int, environment: Mapping[str, str], share: float) -> _Demand:
+    """Return the share that the user has set, or else the needs of the mesh that the trainer chooses for `share`."""
     for variable in (JAX_SHARE, OLD_JAX_SHARE):
         if given := environment.get(variable):
             try:
                 return _Demand({f"{variable}={given}": int(float(given) * memory)}, fixed=True)
             except ValueError:
                 raise UserError(f"{variable} must be a number such as 0.5, not {given!r}.") from None
-    return _Demand(trainer_needs(config, gpus))
+    return _Demand(trainer_needs(config, gpus, int(share * memory)))
 
 
 def _divide(gpu: str, memory: int, demands: Mapping[str, _Demand], processes: int) -> dict[str, float]:

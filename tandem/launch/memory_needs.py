@@ -19,9 +19,8 @@ from rollout.server.settings import FrozenModel, ServerGroup
 from tandem.config import RunConfig
 from tandem.inputs.lengths import longest_sample
 from tandem.inputs.origin import open_origin
-from trainer_jax.engine.memory import GIB, Budget, state_memory
-from trainer_jax.packing import row_width
-from trainer_jax.parallel.mesh import LEAST_WIDTH, choose_mesh
+from trainer_jax.engine.memory import GIB
+from trainer_jax.engine.mesh_choice import Hardware, Job, choose_mesh
 
 # The length that is assumed for a prompt, where no setting bounds the length of a sample.
 PROMPT_TOKENS = 1024
@@ -52,18 +51,24 @@ def _assumed_length(config: RunConfig, model: Architecture) -> int:
     return min(longest, model.max_position_embeddings)
 
 
-def trainer_needs(config: RunConfig, gpus: int) -> dict[str, int]:
-    """Return the trainer's bytes by purpose: its state, and the activations of a packed row with the longest sample."""
+def training_job(config: RunConfig, model: Architecture, longest: int) -> Job:
+    """Collect what the trainer's mesh and memory depend on, for samples of up to `longest` tokens."""
+    extra = config.algorithm.filled().extra_state
+    return Job(model, config.trainer, config.lora, extra, config.weights.dtype, longest, config.truncation.top_k)
+
+
+def trainer_needs(config: RunConfig, gpus: int, memory: int = 0) -> dict[str, int]:
+    """Return the trainer's bytes by purpose: its state, and the activations of a packed row with the longest sample.
+
+    They are for the mesh that it chooses if it gets `memory` bytes of each of this host's `gpus`.
+    """
     folder = open_origin(config, with_weights=False).folder
     model = read_architecture(with_multi_token(folder.config, bool(config.algorithm.mtp_weight)))
-    settings, dtype = config.trainer, config.weights.dtype
-    mesh = choose_mesh(settings, model, gpus)
-    state = state_memory(model, mesh, settings, config.lora, config.algorithm.filled().extra_state, dtype)
-    width = row_width(max(_assumed_length(config, model) - 1, 1), settings.tokens_per_microbatch or LEAST_WIDTH)
-    # Given no free memory, the budget chooses the rematerialisation that needs the least.
-    budget = Budget(model, mesh, settings, 0, "gpu", settings.fused_attention, dtype, config.truncation.top_k)
-    activations = budget.activations(width, budget.remat(width))
-    return {"weights and optimizer": sum(state.values()), f"a row of {width} tokens": sum(activations.values())}
+    job = training_job(config, model, _assumed_length(config, model))
+    hosts = config.trainer.hosts.count
+    mesh = choose_mesh(job, Hardware("gpu", gpus * hosts, memory, hosts, use_all=hosts > 1)).shape
+    needs = job.least_memory(mesh, "gpu")
+    return {"weights and optimizer": needs.state, f"a row of {job.least_width} tokens": needs.activations}
 
 
 def model_of(config: RunConfig, group: ServerGroup) -> ModelFolder:

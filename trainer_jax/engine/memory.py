@@ -21,6 +21,7 @@ from trainer_jax.engine.update_rules import update_rule
 from trainer_jax.kernels.block_sizes import head_chunk, query_block
 from trainer_jax.packing import padded_set_size, row_widths
 from trainer_jax.parallel.mesh import LEAST_WIDTH, MeshShape
+from trainer_jax.parallel.stages import Stage, divide_layers
 from trainer_jax.settings import LoraSettings, TrainerSettings
 
 GIB = 2**30
@@ -104,7 +105,8 @@ def state_memory(
 ) -> dict[str, int]:
     """Count the bytes on each device that do not depend on the micro-batch, keyed by what they are for.
 
-    `dtype` is that of the published weights. Frozen weights have it too, unless `frozen_dtype` is given.
+    `dtype` is that of the published weights. Frozen weights have it too, unless `frozen_dtype` is given. With a
+    pipeline, these are the bytes of the stage that has the most.
     """
     base = model_parameters(model.policy)
     policy = adapter_parameters(model, lora.rank, lora.targets) if lora.rank else base
@@ -112,20 +114,32 @@ def state_memory(
     if extra.critic:
         critic = [*(parameter for parameter in policy if parameter.pattern != HEAD), value_head(model)]
     policy = [*policy, *multi_token_parameters(model)]
-    trained = [*policy, *critic]
-    moments = [len(update_rule(settings, each).method.moments) * _values([each], mesh) for each in trained]
-    frozen = _values(base, mesh) if lora.rank or extra.reference else 0
-    # Publishing keeps a copy from a step's first update on. With one update, the activations are gone by then.
-    published = _values(policy, mesh) if extra.several_updates else 0
-    return {
-        "frozen weights": ITEMSIZE[frozen_dtype or dtype] * frozen,
-        "published weights": ITEMSIZE[dtype] * published,
-        "master weights": 4 * _values(trained, mesh),
-        # Offloading leaves one parameter's moments on the device at a time.
-        "optimizer state": 4 * (max(moments) if settings.offload_optimizer else sum(moments)),
-        # The sum so far, and one micro-batch's. The policy's and the critic's never exist at the same time.
-        "gradients": 2 * 4 * _values(policy, mesh),
-    }
+    tied = model.tie_word_embeddings
+
+    def of_stage(stage: Stage) -> dict[str, int]:
+        # The last stage's copy of a tied embedding has a gradient, but is neither updated nor published from there.
+        own_policy, with_copy = stage.parameters(policy), stage.parameters(policy, tied)
+        own_critic = stage.parameters(critic)
+        updated = [*own_policy, *own_critic]
+        moments = [len(update_rule(settings, each).method.moments) * _values([each], mesh) for each in updated]
+        frozen = _values(stage.parameters(base, tied), mesh) if lora.rank or extra.reference else 0
+        # Publishing keeps a copy from a step's first update on. With one update, the activations are gone by then.
+        published = _values(own_policy, mesh) if extra.several_updates else 0
+        return {
+            "frozen weights": ITEMSIZE[frozen_dtype or dtype] * frozen,
+            "published weights": ITEMSIZE[dtype] * published,
+            "master weights": 4 * _values([*with_copy, *own_critic], mesh),
+            # Offloading leaves one parameter's moments on the device at a time.
+            "optimizer state": 4 * (max(moments, default=0) if settings.offload_optimizer else sum(moments)),
+            # The sum so far, and one micro-batch's. The policy's and the critic's never exist at the same time.
+            "gradients": 2 * 4 * _values(with_copy, mesh),
+        }
+
+    return _fullest(map(of_stage, divide_layers(model, mesh.pipeline)))
+
+
+def _fullest(by_stage: Iterable[dict[str, int]]) -> dict[str, int]:
+    return max(by_stage, key=lambda needs: sum(needs.values()))
 
 
 class Budget(NamedTuple):
@@ -147,28 +161,41 @@ class Budget(NamedTuple):
     """Whether the attention kernel stores its whole mask, as the one that a TPU falls back on does."""
 
     def activations(self, width: int, remat: str) -> dict[str, int]:
-        """Estimate the bytes that a micro-batch with rows of `width` tokens takes at the peak of its backward pass."""
+        """Estimate the bytes that a micro-batch with rows of `width` tokens takes at the peak of its backward pass.
+
+        With a pipeline, these are the bytes of the stage that has the most, with all its micro-batches in flight.
+        """
         return self._activations(width, remat, self._unrolls(width, remat))
 
     def _activations(self, width: int, remat: str, unrolled: bool) -> dict[str, int]:
+        stages = divide_layers(self.model, self.mesh.pipeline)
+        return _fullest(self._stage_activations(stage, width, remat, unrolled) for stage in stages)
+
+    def _stage_activations(self, stage: Stage, width: int, remat: str, unrolled: bool) -> dict[str, int]:
         work = self._workload(width)
-        kept = 0
-        largest_layer = 0
-        for layer, count in Counter(self.model.all_layers).items():
-            kept_by_layer, peak = _layer_bytes(layer, work, remat)
+        hidden_states = work.tokens * work.hidden_size * work.itemsize
+        # A multi-token layer comes after the others, on the last stage.
+        layers = self.model.all_layers[stage.layers.start : None if stage.is_last else stage.layers.stop]
+        kept = 2 * hidden_states if self.mesh.pipeline > 1 else 0  # The stage's input and output.
+        peak = 0
+        for layer, count in Counter(layers).items():
+            kept_by_layer, at_work = _layer_bytes(layer, work, remat)
             kept += count * kept_by_layer
-            largest_layer = max(largest_layer, peak)
-        if self.model.multi_token:  # Its two inputs, their norms, the joined pair and its output.
-            kept += 7 * work.tokens * work.hidden_size * work.itemsize
+            peak = max(peak, at_work)
+        kept *= stage.later + 1
         if unrolled:  # The layers' weights are cast only once.
             kept += work.itemsize * _values((each for each in model_parameters(self.model) if each.layers), self.mesh)
-        vocabulary = self.model.vocab_size // self.mesh.tensor
-        head_and_gradient = vocabulary * work.hidden_size * (work.itemsize + 4)
-        logits_and_gradient = vocabulary * head_chunk(work.tokens) * 4 * 2
-        kept_sets, sets_in_head = self._top_k_bytes(work.tokens, vocabulary)
-        peak = max(largest_layer, head_and_gradient + logits_and_gradient + sets_in_head)
+        if stage.is_last:
+            if self.model.multi_token:  # Its two inputs, their norms, the joined pair and its output.
+                kept += 7 * hidden_states
+            vocabulary = self.model.vocab_size // self.mesh.tensor
+            head_and_gradient = vocabulary * work.hidden_size * (work.itemsize + 4)
+            logits_and_gradient = vocabulary * head_chunk(work.tokens) * 4 * 2
+            kept_sets, sets_in_head = self._top_k_bytes(work.tokens, vocabulary)
+            kept += kept_sets
+            peak = max(peak, head_and_gradient + logits_and_gradient + sets_in_head)
         return {
-            "activations kept for the backward pass": kept + kept_sets,
+            "activations kept for the backward pass": kept,
             "the layer or the head at work": peak + self._mask_bytes(width, work),
         }
 
@@ -191,6 +218,7 @@ class Budget(NamedTuple):
             expert_devices=self.mesh.expert,
             scores_per_head=0 if self.fused else query_block(tokens, width) * width,
             ragged_products=self.platform == "tpu",
+            context_devices=self.mesh.context,
         )
 
     def _mask_bytes(self, width: int, work: Workload) -> int:
@@ -212,6 +240,8 @@ class Budget(NamedTuple):
         if self.platform != "gpu" or remat != "matmuls" or width // self.mesh.context < UNROLLED_TOKENS:
             return False
         if self.mesh.parts("embed") > 1:  # Only a loop keeps XLA from holding every layer's gathered weights.
+            return False
+        if self.mesh.pipeline > 1:
             return False
         # Experts, recurrences and plain attention have loops of their own, which would be compiled for each layer.
         is_attention = all(layer.mixer.kernel_spec(layer.window) for layer in self.model.layers)
@@ -238,10 +268,11 @@ class Budget(NamedTuple):
         if not self.fused or self.platform == "cpu":
             return LEAST_WIDTH
         # Keeping the products saves more time than widening the rows, so that is decided first, at a modest width.
-        remat = self.remat(4 * LEAST_WIDTH)
-        for multiple in (16, 8, 4, 2):
-            if self._fits(multiple * LEAST_WIDTH, remat):
-                return multiple * LEAST_WIDTH
+        least = LEAST_WIDTH * self.mesh.context  # Each device gets as many tokens as it would of whole rows.
+        remat = self.remat(4 * least)
+        for multiple in (16, 8, 4, 2, 1):
+            if self._fits(multiple * least, remat):
+                return multiple * least
         return LEAST_WIDTH
 
     def widest(self) -> int:
@@ -273,8 +304,11 @@ def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int
     layer_input = work.tokens * work.hidden_size * work.itemsize
     if layer.per_layer_embedding:  # The embedding, its two sources and its gradient.
         layer_input += 4 * work.tokens * layer.per_layer_embedding.size * work.itemsize
-    attended = 0
+    attended = gathered = 0
     if spec := layer.mixer.kernel_spec(layer.window):  # Each head's output, and the logarithm of its softmax's sum.
         attended = work.tokens * spec.query_heads // work.tensor_devices * (spec.value_width * work.itemsize + 4)
+        if work.context_devices > 1:  # The whole row's keys and values, and their gradients.
+            features = spec.key_heads // work.tensor_devices * (spec.key_width + spec.value_width)
+            gathered = 2 * work.context_devices * work.tokens * features * work.itemsize
     kept = layer_input + {"full": 0, "attention": attended, "matmuls": products, "none": all_activations}[remat]
-    return kept, all_activations + sum(part.temporary for part in parts)
+    return kept, all_activations + gathered + sum(part.temporary for part in parts)

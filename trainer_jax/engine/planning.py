@@ -1,8 +1,10 @@
 """Decides how training uses the devices: the mesh, the attention kernel, and the widths of the packed rows."""
 
+import logging
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,6 +14,7 @@ from bridge.models.architecture import Architecture, fp8_block
 from bridge.models.names import published_dtype
 from trainer_jax.engine.compiling import share_cache
 from trainer_jax.engine.memory import ADVICE, Budget, ExtraState, state_memory
+from trainer_jax.engine.mesh_choice import Hardware, Job, choose_mesh
 from trainer_jax.kernels.attention import Kernel
 from trainer_jax.kernels.selection import choose, kernels_for
 from trainer_jax.kernels.tiled import TILED
@@ -19,9 +22,10 @@ from trainer_jax.model.precision import Precision
 from trainer_jax.model.weights import Runtime
 from trainer_jax.packing import row_width
 from trainer_jax.parallel import hosts
-from trainer_jax.parallel.mesh import MeshShape
-from trainer_jax.parallel.sharding import device_memory, make_mesh
-from trainer_jax.settings import LoraSettings, TrainerSettings
+from trainer_jax.parallel.sharding import arrange, device_memory
+from trainer_jax.settings import HostSettings, LoraSettings, TrainerSettings
+
+log = logging.getLogger(__name__)
 
 
 class DeviceOptions(NamedTuple):
@@ -59,9 +63,20 @@ def plan_devices(
     options: DeviceOptions,
 ) -> DevicePlan:
     """Make the plan for all the engines of a run. Every host calls this, and all get the same plan."""
-    mesh = make_mesh(settings, model)
-    shape = MeshShape(**mesh.shape)
-    platform = mesh.devices.flat[0].platform
+    context = model.max_position_embeddings
+    # Only process 0 knows the data, and all hosts must choose the same mesh and compile for the same widths.
+    longest, longest_prompt = hosts.share([min(options.longest or context, context), options.longest_prompt])
+    capacity = min(hosts.gather(options.capacity or device_memory()))
+    devices = jax.devices()
+    platform = devices[0].platform
+    hardware = Hardware(platform, len(devices), capacity, _count_hosts(devices, settings.hosts), hosts.several())
+    shape, reasons = choose_mesh(
+        Job(model, settings, lora, extra, precision.published, longest, options.top_k), hardware
+    )
+    if len(devices) > 1 and not settings.mesh.is_given:
+        level = logging.WARNING if shape.size < len(devices) else logging.INFO
+        log.log(level, "The mesh is %s. %s", shape, " ".join(reasons))
+    mesh = arrange(shape, devices)
     if options.shared_cache and hosts.several():
         share_cache(options.shared_cache)
 
@@ -75,19 +90,25 @@ def plan_devices(
             f"The hosts chose different kernels: {' and '.join(sorted(chosen))}. Set trainer.fused_attention = false."
         )
 
-    capacity = min(hosts.gather(options.capacity or device_memory()))
     state = state_memory(model, shape, settings, lora, extra, precision.published, frozen_dtype)
     room = capacity - sum(state.values())
     budget = Budget(model, shape, settings, room, platform, kernel is not None, precision.compute, options.top_k)
     budget = budget._replace(dense_mask=kernel is not None and kernel.dense_mask)
 
-    context = model.max_position_embeddings
-    # Only process 0 knows the data, and all hosts must compile for the same widths.
-    longest, longest_prompt = hosts.share([min(options.longest or context, context), options.longest_prompt])
     if problems and not kernel:
         _check_plain_attention_fits(budget, longest, problems)
     widths = budget.widths(longest, longest_prompt) if options.compile_ahead else []
     return DevicePlan(Runtime(mesh, precision, platform, kernel, budget.remat, budget.unrolls), budget, widths)
+
+
+def _count_hosts(devices: Sequence[Any], settings: HostSettings) -> int:
+    """Count the groups of devices that have fast links within them. All processes get the same number."""
+    if devices[0].platform == "tpu":
+        return len({getattr(device, "slice_index", 0) for device in devices})
+    if devices[0].platform == "cpu":
+        return 1
+    # A cluster may start a process for each GPU.
+    return len(set(hosts.gather(socket.gethostname()))) if settings.detect else settings.count
 
 
 def _check_plain_attention_fits(budget: Budget, longest: int, problems: Sequence[str]) -> None:

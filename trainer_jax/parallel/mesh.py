@@ -1,4 +1,4 @@
-"""Maps arrays' logical axes to the axes of the device mesh, and chooses a mesh that fits. This needs no JAX."""
+"""Maps arrays' logical axes to the axes of the device mesh, and finds meshes that fit a model. This needs no JAX."""
 
 import logging
 import math
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from bridge.errors import UserError
 from bridge.models.architecture import Architecture
-from trainer_jax.settings import MeshSettings, TrainerSettings
+from trainer_jax.parallel.stages import divide_layers
+from trainer_jax.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,6 @@ MESH_AXES = {
 }
 # When the memory plan chooses the width of rows, it is a multiple of this many tokens.
 LEAST_WIDTH = 1024
-# The most devices that the `expert` axis gets by default. Its traffic grows with its size, and a host has about 8 GPUs.
-MOST_EXPERT_DEVICES = 8
 
 
 class MeshShape(NamedTuple):
@@ -84,14 +83,22 @@ def _why_unfit(
     return None
 
 
-def _all_shapes(devices: int, axes: int) -> Iterator[tuple[int, ...]]:
-    """Yield every tuple of `axes` sizes whose product is at most `devices`."""
-    if not axes:
-        yield ()
+def _factorings(product: int, factors: int) -> Iterator[tuple[int, ...]]:
+    """Yield every tuple of this many `factors` that has this `product`."""
+    if factors == 1:
+        yield (product,)
         return
-    for size in range(1, devices + 1):
-        for rest in _all_shapes(devices // size, axes - 1):
-            yield size, *rest
+    for first in range(1, product + 1):
+        if product % first == 0:
+            for rest in _factorings(product // first, factors - 1):
+                yield first, *rest
+
+
+def dividing_shapes(settings: TrainerSettings, model: Architecture, devices: int) -> list[MeshShape]:
+    """List the meshes of exactly this many devices, without a pipeline, that divide the model's sizes evenly."""
+    sizes = _divisible_sizes(model, settings.tokens_per_microbatch or LEAST_WIDTH)
+    shapes = (MeshShape(*each) for each in _factorings(devices, len(MeshShape._fields) - 1))
+    return [shape for shape in shapes if not _why_unfit(shape, sizes, model.experts is not None, devices, True)]
 
 
 def _nearest(wanted: MeshShape, candidates: Iterable[MeshShape], devices: int) -> MeshShape:
@@ -105,26 +112,21 @@ def _nearest(wanted: MeshShape, candidates: Iterable[MeshShape], devices: int) -
     return min(candidates, key=distance)
 
 
-def _with_expert_axis(shape: MeshShape, experts: int) -> MeshShape:
-    """Move devices from `fsdp` to `expert`. Tokens then travel to the experts, which are far larger than they are."""
-    size = max(size for size in range(1, MOST_EXPERT_DEVICES + 1) if shape.fsdp % size == 0 and experts % size == 0)
-    return shape._replace(fsdp=shape.fsdp // size, expert=size)
-
-
-def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, use_all: bool = False) -> MeshShape:
+def complete_mesh(settings: TrainerSettings, model: Architecture, devices: int, use_all: bool = False) -> MeshShape:
     """Complete the mesh that the settings ask for, or raise a `UserError` that names the nearest one that fits.
 
-    An `fsdp` that is not set takes the devices that the other axes leave, as far as the model's sizes allow. With
-    `use_all`, no device may stay idle. If the settings ask for nothing, a mixture also gets an `expert` axis.
+    An `fsdp` that is not set takes the devices that the other axes leave, as far as the model's sizes allow. Any other
+    axis that is not set is 1. With `use_all`, no device may stay idle.
     """
     asked = settings.mesh
-    expert, pipeline = asked.expert or 1, asked.pipeline or 1
+    wanted = MeshShape(**{axis: size or 1 for axis, size in asked})
+    divide_layers(model, wanted.pipeline)  # It refuses more stages than layers.
     sizes = _divisible_sizes(model, settings.tokens_per_microbatch or LEAST_WIDTH)
     why_unfit = partial(
         _why_unfit, sizes=sizes, has_experts=model.experts is not None, devices=devices, use_all=use_all
     )
-    left_for_fsdp = max(1, devices // (asked.data * asked.context * asked.tensor * expert * pipeline))
-    wanted = MeshShape(asked.data, asked.fsdp or left_for_fsdp, asked.context, asked.tensor, expert, pipeline)
+    left_for_fsdp = max(1, devices // wanted._replace(fsdp=1).size)
+    wanted = wanted._replace(fsdp=asked.fsdp or left_for_fsdp)
     reason = why_unfit(wanted)
     for fsdp in [asked.fsdp] if asked.fsdp else range(left_for_fsdp, 0, -1):
         shape = wanted._replace(fsdp=fsdp)
@@ -132,8 +134,12 @@ def choose_mesh(settings: TrainerSettings, model: Architecture, devices: int, us
             continue
         if not asked.fsdp and shape.size < devices:
             log.warning("Training on only %d of %d devices: %s.", shape.size, devices, reason or "no larger mesh fits")
-        return _with_expert_axis(shape, model.experts.count) if model.experts and asked == MeshSettings() else shape
+        return shape
 
-    shapes = (MeshShape(*sizes) for sizes in _all_shapes(devices, len(wanted) - 1))
-    nearest = _nearest(wanted, (shape for shape in shapes if not why_unfit(shape)), devices)
+    counts = [devices] if use_all else range(1, devices + 1)
+    shapes = sorted(shape for count in counts for shape in dividing_shapes(settings, model, count))
+    nearest = _nearest(wanted, shapes, devices)
     raise UserError(f"trainer.mesh = {wanted} does not fit: {reason}. The nearest that fits is {nearest}.")
+
+
+choose_mesh = complete_mesh

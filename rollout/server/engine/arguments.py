@@ -11,9 +11,8 @@ from vllm.config.lora import MaxLoRARanks
 from bridge.errors import UserError, suggestion
 from bridge.hf.expert_layouts import experts_of
 from bridge.hf.model_folder import CONFIG, ModelFolder, read_json
-from bridge.hf.tensor_names import architecture_of, has_tower
+from bridge.hf.tensor_names import has_tower
 from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
-from bridge.models.latent_attention import LatentAttention
 from bridge.models.names import adapted_modules
 from rollout.server.gpu.dtypes import check_gpu_dtype
 from rollout.server.gpu.limits import memory_limits
@@ -61,19 +60,6 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     check_gpu_dtype(settings, config)
     reloads = isinstance(settings, ServeSettings) and bool(settings.weights) and not settings.max_lora_rank
     return arguments | memory_limits(ModelFolder(model), arguments, reloads)
-
-
-def check_runs_without_latent_cache(model: Path) -> None:
-    """Refuse latent attention whose values are wider than its keys. Without a latent cache, vLLM pads them to a key."""
-    architecture = architecture_of(read_json(model / CONFIG))
-    for layer in architecture.layers if architecture else ():
-        mixer = layer.mixer
-        if isinstance(mixer, LatentAttention) and mixer.v_head_dim > mixer.key_width:
-            raise UserError(
-                "With VLLM_MLA_DISABLE=1, the default on a CPU, vLLM cannot serve a model whose v_head_dim "
-                f"({mixer.v_head_dim}) exceeds qk_nope_head_dim + qk_rope_head_dim ({mixer.key_width}). "
-                "Set VLLM_MLA_DISABLE=0, and on a CPU also rollout.routing_replay = false."
-            )
 
 
 def speculative_config(tokens: int) -> dict[str, Any]:

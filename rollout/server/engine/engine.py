@@ -23,15 +23,18 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from bridge.errors import UserError
 from bridge.hf.adapter import Adapter
+from bridge.hf.model_folder import CONFIG, read_json
+from bridge.hf.tensor_names import architecture_of
 from bridge.process_memory import keep_freed_memory
 from bridge.versions import NO_VERSION, Version
 from rollout.server.engine.adapters import write_for_vllm, zero_adapter
-from rollout.server.engine.arguments import FP8_ATTENTION_SCALES, check_runs_without_latent_cache, engine_arguments
+from rollout.server.engine.arguments import FP8_ATTENTION_SCALES, engine_arguments
 from rollout.server.engine.liveness import Liveness
 from rollout.server.engine.replies import VersionStarts, replies, sampling_params, tag_of
 from rollout.server.errors import ContextExceeded
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.limits import GPU_USAGE
+from rollout.server.latent_cache import check_runs_without_latent_cache
 from rollout.server.sampling_masks import REPORTS_MASKS, accept_any_request
 from rollout.server.settings import EngineSettings
 from rollout.v1 import rollout_pb2 as wire
@@ -72,7 +75,7 @@ class Engine:
                 # vLLM's own CPU build has blocks of 128 tokens, and the prefix cache shares only whole blocks.
                 arguments.setdefault("block_size", 32)
         if envs.VLLM_MLA_DISABLE:
-            check_runs_without_latent_cache(model)
+            check_runs_without_latent_cache(architecture_of(read_json(model / CONFIG)))
         if settings.report_kept_tokens:
             arguments["return_sampling_mask"] = True
             os.environ[REPORTS_MASKS] = "1"

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pyarrow
@@ -69,6 +70,53 @@ def test_check_prints_the_memory_of_each_device_and_fails_if_it_is_too_much(tiny
     assert masters == pytest.approx(4 * parameters / 8, rel=0.01)
     with pytest.raises(UserError, match=r"does not fit in the 16 GiB of one v5e\. Lower"):
         check(load_config(config, {"trainer": {"tokens_per_microbatch": 2**22}}), None, "v5e", 1)
+
+
+def test_check_prints_the_mesh_that_it_chooses_and_why(tiny, tmp_path, capsys):
+    def output(*devices, **flags):
+        check(load_config(write_project(tmp_path, tiny()), flags), None, *devices)
+        return capsys.readouterr().out
+
+    assert "--accelerator NAME --devices N shows the choice" in output()
+    assert "Mesh: { data = 1, fsdp = 8, context = 1, tensor = 1 }\n  It was chosen for samples" in output("h100", 8)
+    assert "on 16 devices in 2 hosts with 72.7 GiB each" in output("h100", 16)
+    assert "on 16 devices in 4 hosts" in output("h100", 16, 4)
+    assert "on 8 devices with 59.2 GiB each" in output("h100", 8, server={"colocate": True})
+    assert "Mesh: { data = 4, fsdp = 8," in output("v5e", 32, None, 4)
+    assert "The stages have 1, 1 layers." in output("h100", 8, trainer={"mesh": {"pipeline": 2}})
+
+
+@pytest.mark.parametrize(
+    ("devices", "problem"),
+    [
+        ((None, None, 2), "Give --accelerator"),
+        (("h100", 0), "at least 1"),
+        (("h100", 8, 3), "8 devices cannot be divided evenly among 3 hosts"),
+        (("h100", 8, None, 2), "--slices for TPUs"),
+        (("v5e", 8, 2), "--hosts is for GPUs"),
+    ],
+)
+def test_check_refuses_devices_that_cannot_be(tiny, tmp_path, devices, problem):
+    with pytest.raises(UserError, match=problem):
+        check(load_config(write_project(tmp_path, tiny()), {}), None, *devices)
+
+
+def test_check_refuses_values_wider_than_keys_where_a_server_would(tiny, tmp_path, monkeypatch):
+    model = shutil.copytree(tiny("glm4-moe-lite"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors*"))
+    fields = json.loads((model / "config.json").read_text())
+    fields["v_head_dim"] = fields["qk_nope_head_dim"] + fields["qk_rope_head_dim"] + 8
+    (model / "config.json").write_text(json.dumps(fields))
+    config = load_config(write_project(tmp_path, model), {})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("VLLM_MLA_DISABLE", raising=False)
+    with pytest.raises(UserError, match=r"v_head_dim .* Set VLLM_MLA_DISABLE=0"):
+        check(config, None)
+    check(config, None, "h100")
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "0")
+    check(config, None)
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    with pytest.raises(UserError, match="v_head_dim"):
+        check(config, None, "h100")
 
 
 def test_check_plans_twice_the_activations_for_float32(tiny, tmp_path, capsys):

@@ -7,14 +7,16 @@ import pytest
 from benchmarks.shapes import PUBLISHED
 from bridge.errors import UserError
 from bridge.hf.fp8 import config_for
+from bridge.models.architecture import read_architecture
 from tandem.config import RunConfig
 from tandem.doctor import packages
 from tandem.launch.gpu_shares import lone_trainer_environment, share_memory
 from tandem.launch.launcher import plan_servers
-from tandem.launch.memory_needs import server_needs, trainer_needs
+from tandem.launch.memory_needs import server_needs, trainer_needs, training_job
 from tandem.launch.placement import place, place_alone
 from tests.bridge.models.test_gpt_oss import PUBLISHED as GPT_OSS
 from tests.support.listed_gpus import FakeGpu, install_driver, list_gpus
+from trainer_jax.engine.mesh_choice import Hardware, choose_mesh
 
 GIB = 2**30
 L4, L40S, H100 = (mebibytes * 2**20 for mebibytes in (23034, 46068, 81559))  # As the driver reports them.
@@ -144,6 +146,27 @@ def test_colocation_fits_what_sharing_cannot(folder):
 def test_a_colocated_trainer_gets_more_than_jaxs_default_if_it_needs_that(folder):
     config = configured(folder("Qwen3-8B"), server={"colocate": True}, **LORA)
     assert 0.75 * 24 * GIB < sum(trainer_needs(config, 1).values()) < divided(config, 24 * GIB)["trainer"] < 22 * GIB
+
+
+def test_the_gpus_are_divided_for_the_mesh_that_the_trainer_chooses_within_its_share(folder):
+    path, server = folder("Qwen3-1.7B"), {"devices": list(range(8))}
+
+    def with_mesh(**mesh):
+        return configured(path, server=server, rollout={"max_total_tokens": 40960}, trainer={"mesh": mesh})
+
+    by_default = divided(with_mesh(), L40S, "01234567")
+    job = training_job(with_mesh(), read_architecture(PUBLISHED["Qwen3-1.7B"]), 40960)
+    mesh = choose_mesh(job, Hardware("gpu", 8, int(by_default["trainer"]))).shape
+    assert mesh.context > 1
+    assert divided(with_mesh(**mesh._asdict()), L40S, "01234567") == by_default
+    assert divided(with_mesh(fsdp=8), L40S, "01234567") != by_default
+
+
+def test_long_samples_fit_in_colocation_on_the_default_mesh_and_not_with_fsdp_alone(folder):
+    sections = {"server": {"colocate": True}, "rollout": {"max_total_tokens": 40960}}
+    assert divided(configured(folder("Qwen3-8B"), **sections), L40S, "01234567")["trainer"] == 0.75 * L40S
+    with pytest.raises(UserError, match="no room"):
+        divided(configured(folder("Qwen3-8B"), trainer={"mesh": {"fsdp": 8}}, **sections), L40S, "01234567")
 
 
 def test_a_judge_that_never_sleeps_has_room_beside_either_colocated_side(folder):

@@ -12,10 +12,11 @@ from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
 from bridge.models.names import model_parameters
 from tests.support.tiers import repeat
-from trainer_jax.engine.memory import GIB, Budget, state_memory
+from trainer_jax.engine.memory import GIB, Budget, ExtraState, state_memory
 from trainer_jax.packing import pack
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import device_memory
+from trainer_jax.parallel.stages import divide_layers
 from trainer_jax.rl.algorithms import AlgorithmSettings
 from trainer_jax.rl.step_items import assign_weights, scored_samples
 from trainer_jax.settings import LoraSettings, TrainerSettings
@@ -165,6 +166,25 @@ def test_each_layer_keeps_what_its_own_kind_needs():
     # Routed experts keep nothing. A dense layer keeps its gate's and its up projection's outputs, in bfloat16.
     dense_mlp = 2 * 1024 * PUBLISHED["Qwen3-30B-A3B"]["intermediate_size"] * 2
     assert kept(mlp_only_layers=[0, 5, 9]) - kept() == 3 * dense_mlp
+
+
+def test_a_pipeline_is_planned_by_its_fullest_stage_with_its_microbatches_in_flight():
+    model, mesh = read_architecture(PUBLISHED["Qwen3-0.6B"]), MeshShape(1, 1, 1, 1, pipeline=2)
+    first, last = (len(stage.layers) for stage in divide_layers(model, 2))
+    embedding, layer = 151_936 * 1024, 440_466_432 // 28
+    state = state_memory(model, mesh, TrainerSettings(), LoraSettings(), ExtraState())
+    assert first > last
+    assert sum(state.values()) == pytest.approx(20 * (embedding + first * layer), rel=1e-4)
+    needs = Budget(model, mesh, TrainerSettings(), 0, "gpu", True).activations(65536, "full")
+    assert needs["activations kept for the backward pass"] == 2 * (first + 2) * 65536 * 1024 * 2
+
+
+def test_a_context_axis_widens_the_rows_so_that_each_device_has_as_many_tokens():
+    model = read_architecture(PUBLISHED["Qwen3-1.7B"])
+    budgets = (
+        Budget(model, MeshShape(1, 1, context, 1), TrainerSettings(), 60 * GIB, "gpu", True) for context in (1, 4)
+    )
+    assert [budget.width() for budget in budgets] == [16384, 4 * 16384]
 
 
 def test_a_containers_limit_bounds_the_memory_of_cpu_devices(tmp_path, monkeypatch):
