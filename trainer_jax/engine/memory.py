@@ -159,6 +159,8 @@ class Budget(NamedTuple):
     """The most tokens that the sampler keeps at top-p or top-k, or 0 if it keeps all."""
     dense_mask: bool = False
     """Whether the attention kernel stores its whole mask, as the one that a TPU falls back on does."""
+    scratch_arrays: int = 0
+    """How many arrays of the queries' size the attention kernel needs while it runs."""
 
     def activations(self, width: int, remat: str) -> dict[str, int]:
         """Estimate the bytes that a micro-batch with rows of `width` tokens takes at the peak of its backward pass.
@@ -179,7 +181,7 @@ class Budget(NamedTuple):
         kept = 2 * hidden_states if self.mesh.pipeline > 1 else 0  # The stage's input and output.
         peak = 0
         for layer, count in Counter(layers).items():
-            kept_by_layer, at_work = _layer_bytes(layer, work, remat)
+            kept_by_layer, at_work = _layer_bytes(layer, work, remat, self.scratch_arrays)
             kept += count * kept_by_layer
             peak = max(peak, at_work)
         kept *= stage.later + 1
@@ -264,16 +266,19 @@ class Budget(NamedTuple):
         """Choose the usual width of a row, in tokens."""
         if self.settings.tokens_per_microbatch:
             return self.settings.tokens_per_microbatch
-        # Plain attention's work grows with the square of the width, and on a CPU a wider row mostly adds padding.
-        if not self.fused or self.platform == "cpu":
+        if not self.fused:  # Plain attention's work grows with the square of the width.
             return LEAST_WIDTH
+        if self.platform == "cpu":
+            # A wider row mostly adds padding there, but a micro-batch passes over all experts whatever its width.
+            sparsity = experts.count // experts.per_token if (experts := self.model.experts) else 1
+            widths = [multiple * LEAST_WIDTH for multiple in (4, 2) if multiple <= sparsity]
+            modest = LEAST_WIDTH
+        else:  # With a context axis, each device gets as many tokens as it would of whole rows.
+            widths = [multiple * LEAST_WIDTH * self.mesh.context for multiple in (16, 8, 4, 2, 1)]
+            modest = 4 * LEAST_WIDTH * self.mesh.context
         # Keeping the products saves more time than widening the rows, so that is decided first, at a modest width.
-        least = LEAST_WIDTH * self.mesh.context  # Each device gets as many tokens as it would of whole rows.
-        remat = self.remat(4 * least)
-        for multiple in (16, 8, 4, 2, 1):
-            if self._fits(multiple * least, remat):
-                return multiple * least
-        return LEAST_WIDTH
+        remat = self.remat(modest)
+        return next((width for width in widths if self._fits(width, remat)), LEAST_WIDTH)
 
     def widest(self) -> int:
         """Return how wide a row may grow so that a group can share a long prompt. A width that the user set is kept."""
@@ -292,7 +297,7 @@ class Budget(NamedTuple):
         return [width for width in possible if self.holds(width)]
 
 
-def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int]:
+def _layer_bytes(layer: LayerSpec, work: Workload, remat: str, scratch_arrays: int) -> tuple[int, int]:
     """Estimate what a layer keeps until the backward pass, and what it needs while its backward pass runs."""
     parts = [part.footprint(work) for part in layer.parts]
     products = sum(part.products for part in parts)
@@ -304,11 +309,13 @@ def _layer_bytes(layer: LayerSpec, work: Workload, remat: str) -> tuple[int, int
     layer_input = work.tokens * work.hidden_size * work.itemsize
     if layer.per_layer_embedding:  # The embedding, its two sources and its gradient.
         layer_input += 4 * work.tokens * layer.per_layer_embedding.size * work.itemsize
-    attended = gathered = 0
+    attended = in_attention = 0
     if spec := layer.mixer.kernel_spec(layer.window):  # Each head's output, and the logarithm of its softmax's sum.
         attended = work.tokens * spec.query_heads // work.tensor_devices * (spec.value_width * work.itemsize + 4)
+        queries = spec.query_heads // work.tensor_devices * max(spec.key_width, spec.value_width)
+        in_attention = scratch_arrays * work.tokens * queries * work.itemsize
         if work.context_devices > 1:  # The whole row's keys and values, and their gradients.
             features = spec.key_heads // work.tensor_devices * (spec.key_width + spec.value_width)
-            gathered = 2 * work.context_devices * work.tokens * features * work.itemsize
+            in_attention += 2 * work.context_devices * work.tokens * features * work.itemsize
     kept = layer_input + {"full": 0, "attention": attended, "matmuls": products, "none": all_activations}[remat]
-    return kept, all_activations + gathered + sum(part.temporary for part in parts)
+    return kept, all_activations + in_attention + sum(part.temporary for part in parts)

@@ -2,9 +2,9 @@
 
 import logging
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -16,12 +16,12 @@ from trainer_jax.engine.compiling import share_cache
 from trainer_jax.engine.memory import ADVICE, Budget, ExtraState, state_memory
 from trainer_jax.engine.mesh_choice import Hardware, Job, choose_mesh
 from trainer_jax.kernels.attention import Kernel
-from trainer_jax.kernels.selection import choose, kernels_for
-from trainer_jax.kernels.tiled import TILED
+from trainer_jax.kernels.selection import AttentionTrial, choose_attention
 from trainer_jax.model.precision import Precision
 from trainer_jax.model.weights import Runtime
 from trainer_jax.packing import row_width
 from trainer_jax.parallel import hosts
+from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange, device_memory
 from trainer_jax.settings import HostSettings, LoraSettings, TrainerSettings
 
@@ -45,12 +45,16 @@ class DeviceOptions(NamedTuple):
     """A folder for compiled programs that all hosts see. A single host does not use it."""
     top_k: int = 0
     """The most tokens that the sampler keeps at top-p or top-k, or 0 if it keeps all."""
+    stored_kernels: Mapping[str, str] = {}
+    """The `DevicePlan.kernels` of the run that is being resumed."""
 
 
 class DevicePlan(NamedTuple):
     runtime: Runtime
     budget: Budget
     widths_to_compile: Sequence[int]
+    kernels: dict[str, str]
+    """The name of the kernel that was chosen for each job, such as "attention"."""
 
 
 def plan_devices(
@@ -66,49 +70,52 @@ def plan_devices(
     context = model.max_position_embeddings
     # Only process 0 knows the data, and all hosts must choose the same mesh and compile for the same widths.
     longest, longest_prompt = hosts.share([min(options.longest or context, context), options.longest_prompt])
-    capacity = min(hosts.gather(options.capacity or device_memory()))
-    devices = jax.devices()
-    platform = devices[0].platform
-    hardware = Hardware(platform, len(devices), capacity, _count_hosts(devices, settings.hosts), hosts.several())
-    shape, reasons = choose_mesh(
-        Job(model, settings, lora, extra, precision.published, longest, options.top_k), hardware
-    )
-    if len(devices) > 1 and not settings.mesh.is_given:
-        level = logging.WARNING if shape.size < len(devices) else logging.INFO
-        log.log(level, "The mesh is %s. %s", shape, " ".join(reasons))
-    mesh = arrange(shape, devices)
+    hardware = _find_hardware(settings.hosts, options.capacity)
+    platform = hardware.platform
+    shape = _logged_mesh(Job(model, settings, lora, extra, precision.published, longest, options.top_k), hardware)
+    mesh = arrange(shape, jax.devices())
     if options.shared_cache and hosts.several():
         share_cache(options.shared_cache)
 
-    candidates = (options.kernels or kernels_for(platform, precision.compute)) if settings.fused_attention else []
-    kernel, problems = choose(candidates, mesh, model, precision.compute)
-    if platform == "cpu" and settings.fused_attention and not candidates:
-        kernel = TILED  # It is ordinary JAX, so it needs no trial.
-    chosen = set(hosts.gather(kernel.name if kernel else "plain attention"))
-    if len(chosen) > 1:  # The hosts would run different programs, and wait for each other for ever.
-        raise UserError(
-            f"The hosts chose different kernels: {' and '.join(sorted(chosen))}. Set trainer.fused_attention = false."
-        )
+    kernel, problems = None, list[str]()
+    if settings.fused_attention:
+        trial = AttentionTrial.of(model, shape, precision.compute, longest, longest_prompt, options.kernels)
+        kernel, problems = choose_attention(trial, options.stored_kernels.get(trial.job))
+    kernels = {AttentionTrial.job: kernel.name} if kernel else {}
 
     state = state_memory(model, shape, settings, lora, extra, precision.published, frozen_dtype)
-    room = capacity - sum(state.values())
+    room = hardware.memory - sum(state.values())
     budget = Budget(model, shape, settings, room, platform, kernel is not None, precision.compute, options.top_k)
-    budget = budget._replace(dense_mask=kernel is not None and kernel.dense_mask)
+    if kernel:
+        budget = budget._replace(dense_mask=kernel.dense_mask, scratch_arrays=kernel.scratch_arrays)
 
     if problems and not kernel:
         _check_plain_attention_fits(budget, longest, problems)
     widths = budget.widths(longest, longest_prompt) if options.compile_ahead else []
-    return DevicePlan(Runtime(mesh, precision, platform, kernel, budget.remat, budget.unrolls), budget, widths)
+    runtime = Runtime(mesh, precision, platform, kernel, budget.remat, budget.unrolls)
+    return DevicePlan(runtime, budget, widths, kernels)
 
 
-def _count_hosts(devices: Sequence[Any], settings: HostSettings) -> int:
-    """Count the groups of devices that have fast links within them. All processes get the same number."""
-    if devices[0].platform == "tpu":
-        return len({getattr(device, "slice_index", 0) for device in devices})
-    if devices[0].platform == "cpu":
-        return 1
-    # A cluster may start a process for each GPU.
-    return len(set(hosts.gather(socket.gethostname()))) if settings.detect else settings.count
+def _find_hardware(settings: HostSettings, capacity: int | None) -> Hardware:
+    """Describe the devices of all hosts. Every process calls this, and all get the same."""
+    devices = jax.devices()
+    platform = devices[0].platform
+    groups = 1
+    if platform == "tpu":
+        groups = len({getattr(device, "slice_index", 0) for device in devices})
+    elif platform == "gpu":  # A cluster that JAX detects may start a process for each GPU.
+        groups = len(set(hosts.gather(socket.gethostname()))) if settings.detect else settings.count
+    memory = min(hosts.gather(capacity or device_memory()))
+    return Hardware(platform, len(devices), memory, groups, use_all=hosts.several())
+
+
+def _logged_mesh(job: Job, hardware: Hardware) -> MeshShape:
+    """Choose the mesh, and log the reasons if there was a choice."""
+    shape, reasons = choose_mesh(job, hardware)
+    if hardware.devices > 1 and not job.settings.mesh.is_given:
+        level = logging.WARNING if shape.size < hardware.devices else logging.INFO
+        log.log(level, "The mesh is %s. %s", shape, " ".join(reasons))
+    return shape
 
 
 def _check_plain_attention_fits(budget: Budget, longest: int, problems: Sequence[str]) -> None:

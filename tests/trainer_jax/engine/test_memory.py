@@ -187,6 +187,15 @@ def test_a_context_axis_widens_the_rows_so_that_each_device_has_as_many_tokens()
     assert [budget.width() for budget in budgets] == [16384, 4 * 16384]
 
 
+def test_on_a_cpu_only_a_mixtures_rows_widen_with_its_sparsity():
+    def width(name, room=500, **fields):
+        model = read_architecture(PUBLISHED[name] | fields)
+        return Budget(model, MeshShape(1, 1, 1, 1), TrainerSettings(), room * GIB, "cpu", True).width()
+
+    assert [width("Qwen3-30B-A3B", num_experts=count) for count in (8, 24, 128)] == [1024, 2048, 4096]
+    assert width("Qwen3-30B-A3B", room=1) == width("Qwen3-8B") == 1024
+
+
 def test_a_containers_limit_bounds_the_memory_of_cpu_devices(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "trainer_jax.parallel.sharding.CONTAINER_LIMITS", [tmp_path / "absent", limit := tmp_path / "limit"]
