@@ -1,22 +1,31 @@
 """Downloads a model from the HuggingFace hub, and explains why that failed."""
 
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import tqdm
 
 from bridge.errors import UserError
 
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
+class _DelayedProgress(tqdm):
+    """A progress bar that appears only after a second, so that a model in the cache shows none."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, delay=1, **options)
+
+
 def download(model: str, patterns: list[str]) -> Path:
     """Fetch the model's files that match `patterns` into the hub's cache, and return their folder."""
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, tqdm_class=_DelayedProgress))
     except errors.HFValidationError:
         raise UserError(f"The model folder {model} does not exist.") from None
     except errors.GatedRepoError:

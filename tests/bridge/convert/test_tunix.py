@@ -99,7 +99,7 @@ def test_steps_are_ordered_by_number_and_an_unfinished_one_is_passed_over(runs, 
 def test_only_a_merge_downloads_the_weights_of_a_hub_model(runs, export, monkeypatch):
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         asked.append("model*.safetensors" in allow_patterns)
         return runs / "llama" / "base"
 
