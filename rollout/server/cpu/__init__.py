@@ -21,5 +21,7 @@ def detect() -> str | None:
     # vLLM reads a blank value as "a GPU will appear later" and keeps its Triton kernels on.
     if not os.environ.get("CUDA_VISIBLE_DEVICES", "").strip():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    # torch then asks for huge pages. With small ones, each step stalls on the first use of its pages of the KV cache.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     collect_garbage_rarely()  # This is the first Tandem code that an engine's process runs.
     return "rollout.server.cpu.platform.TorchCpuPlatform"
