@@ -80,11 +80,14 @@ if __name__ == "__main__":
         default=CONFIG["trainer"]["steps"],
         help="steps to run; the first is not timed, for Tandem or for TRL",
     )
-    steps = parser.parse_args().steps
+    parser.add_argument("--trl-steps", type=int, help="fewer steps for TRL, whose steps all take about as long")
+    flags = parser.parse_args()
+    steps = flags.steps
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory() as folder:
         metrics, tasks = tandem(steps, Path(folder, "tandem"))
-        ours, theirs = [line["step_seconds"] for line in metrics[1:]], trl(steps, tasks, Path(folder, "trl"))
+        ours = [line["step_seconds"] for line in metrics[1:]]
+        theirs = trl(flags.trl_steps or steps, tasks, Path(folder, "trl"))
     for name, times in (("Tandem", ours), ("TRL", theirs)):
         print(f"{name}: {fmean(times):.2f} s a step, from", *(f"{seconds:.1f}" for seconds in times))
     parts = {part: fmean(line[f"{part}_seconds"] for line in metrics[1:]) for part in ("wait", "train", "publish")}

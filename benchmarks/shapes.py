@@ -35,6 +35,12 @@ PUBLISHED = {
     ]
 }
 
+# Qwen3-MoE's layers at the widths of IBM's Granite 3.0 1B-A400M, with a sixth of its depth and vocabulary.
+SMALL_MIXTURE = QWEN3_MOE | dict(zip(KEYS, (1024, 512, 4, 16, True), strict=True))
+SMALL_MIXTURE |= {"vocab_size": 8192, "num_key_value_heads": 8, "head_dim": 64}
+SMALL_MIXTURE |= {"num_experts": 32, "moe_intermediate_size": 512}
+TIMED = PUBLISHED | {"small-mixture": SMALL_MIXTURE}
+
 # Small enough to train on a CPU in a test.
 TINY = QWEN3 | dict(zip(KEYS, (64, 96, 2, 2, True), strict=True))
 TINY |= {"vocab_size": 256, "num_key_value_heads": 1, "head_dim": 32}

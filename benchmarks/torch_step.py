@@ -130,15 +130,22 @@ def _time_layout(setup: Setup, row: str, layout: str, tokens: int, rounds: int) 
         return None
     if DEVICE == "cuda":
         results["peak_gib"] = torch.cuda.max_memory_allocated() / GIB
-    if isinstance(ours := setup.earlier.get("tandem", {}).get(row), dict):
-        results["tandem_speedup"] = results["seconds"] / ours["seconds"]
     return results | {"tokens_per_microbatch": tokens}
 
 
 def measure(
-    report: Report, setup: Setup, layout: str, rows: Sequence[str], sizes: Sequence[int], rounds: int = 3
+    report: Report,
+    setup: Setup,
+    layout: str,
+    rows: Sequence[str],
+    sizes: Sequence[int],
+    rounds: int = 3,
+    against: str = "tandem",
 ) -> None:
-    """Time one baseline on each of the workloads `rows`, and report the fastest of the `sizes` of micro-batch."""
+    """Time one baseline on each of the workloads `rows`, and report the fastest of the `sizes` of micro-batch.
+
+    `against` names the earlier stage that timed Tandem on the same model.
+    """
     platform = setup.earlier.get("device", {}).get("platform", "cpu")
     if platform != "cpu" and DEVICE == "cpu":
         raise RuntimeError(f"JAX has a {platform.upper()}, but torch sees only the CPU, so the two cannot be compared.")
@@ -147,6 +154,8 @@ def measure(
         for tokens in (int(size * setup.scale) for size in sizes):
             with report.attempt(f"{row} at {tokens}"):
                 if results := _time_layout(setup, row, layout, tokens, rounds):
+                    if isinstance(ours := setup.earlier.get(against, {}).get(row), dict):
+                        results["tandem_speedup"] = results["seconds"] / ours["seconds"]
                     fitted.append(results)
                     report({row: min(fitted, key=lambda each: each["seconds"])})
                 else:

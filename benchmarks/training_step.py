@@ -7,9 +7,11 @@ and one for each baseline. After an error, the other measurements still run, and
 import argparse
 from pathlib import Path
 
-from benchmarks.shapes import PUBLISHED
+from benchmarks.shapes import TIMED
 from benchmarks.stages import Setup, running_stages
 from benchmarks.workloads import ROWS
+from bridge.models.architecture import read_architecture
+from bridge.models.gated_delta import GatedDeltaNet
 
 # The workloads on which the baselines run too.
 PEER_ROWS = ("uneven", "prompts", "group")
@@ -19,7 +21,7 @@ PEER_TOKENS = (4608, 8192, 16384)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=PUBLISHED, default=["Qwen3-0.6B", "Qwen3-1.7B"])
+    parser.add_argument("--models", nargs="+", choices=TIMED, default=["Qwen3-0.6B", "Qwen3-1.7B"])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--width", type=int, help="Tandem's tokens_per_microbatch")
@@ -37,12 +39,13 @@ def main() -> None:
         setup = Setup({}, flags.scale, runner.scratch, {})
         setup.earlier["device"] = runner.run("device", "benchmarks.device:measure", flags.limit, setup)
         for name in flags.models:
-            shrunk = {key: PUBLISHED[name][key] // flags.shrink for key in ("num_hidden_layers", "vocab_size")}
-            setup = setup._replace(config=PUBLISHED[name] | shrunk)
+            shrunk = {key: TIMED[name][key] // flags.shrink for key in ("num_hidden_layers", "vocab_size")}
+            setup = setup._replace(config=TIMED[name] | shrunk)
             results = runner.run(f"{name} tandem", "benchmarks.tandem_step:measure", flags.limit, setup, **ours)
             setup.earlier["tandem"] = results
             # In a packed row, transformers' own recurrence would pass its state from one sample to the next.
-            layouts = ["padded"] if "linear_num_key_heads" in setup.config else ["padded", "packed"]
+            is_hybrid = any(isinstance(layer.mixer, GatedDeltaNet) for layer in read_architecture(setup.config).layers)
+            layouts = ["padded"] if is_hybrid else ["padded", "packed"]
             for layout in layouts if peer_rows else ():
                 peer = "benchmarks.torch_step:measure"
                 runner.run(f"{name} {layout}", peer, flags.limit, setup, layout=layout, **theirs)

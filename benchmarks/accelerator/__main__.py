@@ -1,7 +1,7 @@
 """Test and measure the trainer on a GPU or TPU. It needs neither vLLM nor a network.
 
 Each stage has its own process and time limit, and ends with a JSON line. If a stage fails, the later ones still
-run, and the exit status is 1. Each of the three runs ends within nine minutes.
+run, and the exit status is 1. Each run ends within nine minutes.
 """
 
 import argparse
@@ -17,19 +17,23 @@ class Stage(NamedTuple):
     function: str
     seconds: int
     options: dict[str, Any]
+    model: str = "Qwen3-0.6B"
 
 
 # This stage always runs first.
 DEVICE = Stage("benchmarks.device:measure", 40, {})
-PEER = {"rows": ["uneven"], "sizes": [8192]}
+LARGER_ROWS = {"rows": ["uneven", "prompts"]}
+# Two samples of the workload `prompts` fill a micro-batch of this size, so the peer computes no padding there.
+PACKED = LARGER_ROWS | {"layout": "packed", "sizes": [9216], "against": "larger"}
 STAGES = {
     "tests": Stage("benchmarks.accelerator.tests:run", 190, {}),
     "train": Stage("benchmarks.accelerator.training:check_logprobs", 180, {}),
     "publish": Stage("benchmarks.accelerator.training:measure_publishing", 120, {}),
-    "tandem": Stage("benchmarks.tandem_step:measure", 165, {"rows": ["uneven", "prompts", "long"]}),
-    "padded": Stage("benchmarks.torch_step:measure", 75, PEER | {"layout": "padded"}),
-    "packed": Stage("benchmarks.torch_step:measure", 175, PEER | {"layout": "packed"}),
+    "tandem": Stage("benchmarks.tandem_step:measure", 330, {"rows": ["long", "uneven", "prompts"]}),
+    "padded": Stage("benchmarks.torch_step:measure", 75, {"rows": ["uneven"], "layout": "padded", "sizes": [8192]}),
     "profile": Stage("benchmarks.accelerator.profiling:measure", 75, {}),
+    "larger": Stage("benchmarks.tandem_step:measure", 290, LARGER_ROWS, "Qwen3-1.7B"),
+    "packed": Stage("benchmarks.torch_step:measure", 200, PACKED, "Qwen3-1.7B"),
     "gradients": Stage("benchmarks.accelerator.gradients:compare", 250, {}),
     "attention": Stage("benchmarks.accelerator.attention:measure", 240, {}),
 }
@@ -37,11 +41,12 @@ STAGES = {
 # the same run have already compiled the step.
 RUNS = {
     "correctness": ["tests", "train", "publish"],
-    "speed": ["tandem", "padded", "packed", "profile"],
+    "speed": ["tandem", "padded", "profile"],
+    "peer": ["larger", "packed"],
     "kernels": ["gradients", "attention"],
 }
-# Each is a model's config, and a factor that multiplies every sequence length.
-FULL, SMALL = (PUBLISHED["Qwen3-0.6B"], 1), (TINY, 1 / 128)
+# A model's config, and a factor that multiplies every sequence length.
+SMALL = TINY, 1 / 128
 
 
 def _stages_of(name: str) -> list[str]:
@@ -60,13 +65,15 @@ def main() -> None:
     flags = parser.parse_args()
     names = dict.fromkeys(name for stages in flags.STAGE or RUNS.values() for name in stages)
     with running_stages(flags.output) as runner:
-        setup = Setup(*(SMALL if flags.small else FULL), runner.scratch, {})
+        earlier: dict[str, dict[str, Any]] = {}
 
         def run(name: str, stage: Stage) -> None:
-            setup.earlier[name] = runner.run(name, stage.function, flags.limit or stage.seconds, setup, **stage.options)
+            config, scale = SMALL if flags.small else (PUBLISHED[stage.model], 1)
+            setup = Setup(config, scale, runner.scratch, earlier)
+            earlier[name] = runner.run(name, stage.function, flags.limit or stage.seconds, setup, **stage.options)
 
         run("device", DEVICE)
-        if setup.earlier["device"].get("platform") == "cpu" and not flags.small:
+        if earlier["device"].get("platform") == "cpu" and not flags.small:
             parser.error("JAX sees no accelerator. Install the `cuda` or `tpu` extra, or pass --small for a CPU.")
         for name in names:
             run(name, STAGES[name])

@@ -146,10 +146,11 @@ def test_publish_reports_every_step_and_notices_one_wrong_bit(run_here, tmp_path
 
 @pytest.mark.slow
 def test_the_peers_are_timed_on_tandems_tokens_and_the_profile_finds_kernels(run_here):
-    ours, failures = run_here("tandem", rows=["uneven"], rounds=1)
-    assert not failures
-    for peer in ("padded", "packed"):
-        theirs, failures = run_here(peer, rounds=1)
+    for own, peer in (("tandem", "padded"), ("larger", "packed")):
+        assert command.STAGES[own].model == command.STAGES[peer].model
+        ours, failures = run_here(own, rows=["uneven"], rounds=1)
+        assert not failures
+        theirs, failures = run_here(peer, rows=["uneven"], rounds=1)
         assert not failures
         assert theirs["uneven"]["tokens"] == ours["uneven"]["tokens"]
         ratio = ours["uneven"]["matmul_share"] / theirs["uneven"]["matmul_share"]
