@@ -19,7 +19,8 @@ from trainer_jax.engine.engine import Engine
 from trainer_jax.engine.memory import GIB, Budget, platform_of, state_memory, usual_capacity
 from trainer_jax.kernels.selection import kernels_for
 from trainer_jax.model.precision import Precision
-from trainer_jax.model.transformer import REMAT, Transformer
+from trainer_jax.model.scans import REMAT
+from trainer_jax.model.staged import StagedModel
 from trainer_jax.model.weights import EVERYTHING, Runtime
 from trainer_jax.packing import Microbatch, row_width
 from trainer_jax.parallel.mesh import MeshShape
@@ -85,7 +86,7 @@ def trace(case: str, mesh, **changes):
     budget = Budget(model, MeshShape(**mesh.shape), settings, room, platform, fused=True)
     precision = Precision("bfloat16", "bfloat16")
     runtime = Runtime(mesh, precision, platform, kernels_for(platform)[0], budget.remat, budget.unrolls)
-    engine = Engine(Transformer(model, runtime, EVERYTHING), budget)
+    engine = Engine(StagedModel(model, runtime, EVERYTHING), budget)
     width = row_width(longest - 1, budget.width())
     shape = batch_rows(mesh), width
     whole, real = (

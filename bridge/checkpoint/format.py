@@ -107,7 +107,7 @@ def check_path(path: Any) -> None:
 def save_arguments(info: Info, files: Mapping[str, bytes], trees: Mapping[str, Any]) -> tuple[Any, Any]:
     """Return the handler and arguments with which Orbax saves a checkpoint.
 
-    The leaves of each tree must be all arrays, or all `LazyArray`.
+    A tree that has a `LazyArray` or a `SplitArray` may have no NumPy arrays.
     """
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     record = info.model_dump(mode="json") | {"has_digests": True}
@@ -116,7 +116,8 @@ def save_arguments(info: Info, files: Mapping[str, bytes], trees: Mapping[str, A
         # A chunk for each matrix lets the converter read one without the rest of its stack.
         chunking = jax.tree.map(lambda leaf: ocp.SaveArgs(shard_axes=tuple(range(len(leaf.shape) - 2))), tree)
         items[name] = ocp.args.PyTreeSave(tree, save_args=chunking)
-        is_lazy = any(isinstance(leaf, lazy_arrays.LazyArray) for leaf in jax.tree.leaves(tree))
+        in_parts = lazy_arrays.LazyArray, lazy_arrays.SplitArray
+        is_lazy = any(isinstance(leaf, in_parts) for leaf in jax.tree.leaves(tree))
         handler = _tree_handler(type_handler_registry=lazy_arrays.WRITE_LAZILY) if is_lazy else _tree_handler()
         handlers.add(name, ocp.args.PyTreeSave, handler)
     return _DigestingHandler(handler_registry=handlers), _Parts(**items)

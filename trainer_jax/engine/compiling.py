@@ -2,8 +2,9 @@
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -26,20 +27,48 @@ def _with_width(batch: Microbatch, width: int) -> Microbatch:
     return jax.tree.map(resized, batch)
 
 
-def compile_widths(function: Any, arguments: Sequence[Any], batch: Microbatch, widths: Sequence[int]) -> None:
-    """Compile the jitted `function(*arguments, batch)` for each width. JAX keeps the programs for later calls.
+class Precompiler:
+    """Compiles a program, at its first use, for every width that rows can have. JAX keeps it for later calls."""
 
-    This waits for the compiler. On a GPU it times candidate kernels, and a step beside it would spoil the timings.
-    """
-    log.info("Compiling for rows of %s tokens.", ", ".join(map(str, widths)))
-    # GPU hosts divide that timing between them, so they must all compile the same program at the same time.
-    with ThreadPoolExecutor(1 if hosts.several() else THREADS) as pool:
-        jobs = {width: pool.submit(function.lower(*arguments, _with_width(batch, width)).compile) for width in widths}
-    for width, job in jobs.items():
-        try:
-            job.result()
-        except jax.errors.JaxRuntimeError as error:  # The run may never have such a row.
-            log.warning("A row of %d tokens would stop the run, since it does not compile: %.300s", width, error)
+    def __init__(self, widths: Sequence[int]) -> None:
+        self._widths = widths
+        self._done: set[Any] = set()
+
+    def compile(self, program: Any, batch: Microbatch, arguments_for: Callable[[Microbatch], Sequence[Any]]) -> None:
+        """Compile the jitted `program` for micro-batches like `batch`, unless that has been done.
+
+        This waits for the compiler. On a GPU it times candidate kernels, and a step beside it would spoil the timings.
+        """
+        signature = (program, jax.tree.structure(batch), getattr(batch.kept, "shape", ())[2:])
+        if not self._widths or signature in self._done:
+            return
+        self._done.add(signature)
+        log.info("Compiling for rows of %s tokens.", ", ".join(map(str, self._widths)))
+        jobs = {}
+        # GPU hosts divide that timing between them, so they must all compile the same program at the same time.
+        with ThreadPoolExecutor(1 if hosts.several() else THREADS) as pool:
+            for width in self._widths:
+                with _warning_if_uncompilable(width):
+                    jobs[width] = pool.submit(program.lower(*arguments_for(_with_width(batch, width))).compile)
+        for width, job in jobs.items():
+            with _warning_if_uncompilable(width):
+                job.result()
+
+
+@contextmanager
+def _warning_if_uncompilable(width: int) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:  # The run may never have such a row.
+        log.warning("A row of %d tokens would stop the run, since it does not compile: %.300s", width, error)
+
+
+def abstract_results(program: Any, *arguments: Any) -> Any:
+    """Describe the results of a jitted program, with the shardings that the compiler chooses for them."""
+    compiled = program.lower(*arguments).compile()
+    return jax.tree.map(
+        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding), compiled.out_info
+    )
 
 
 def _compile_probe(number: int) -> bool:

@@ -2,15 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
-from jax.sharding import Mesh
 
 from bridge.checkpoint.format import Checkpoint, Info
 from bridge.checkpoint.saver import Saver
@@ -18,21 +14,21 @@ from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.names import Parameter
 from bridge.versions import Version
-from trainer_jax.engine.compiling import compile_widths
-from trainer_jax.engine.gradient import Loss, MicrobatchTerms, add_gradient, loss_terms
+from trainer_jax.engine.gradient import Loss, MicrobatchTerms, expert_load, first_scores, loss_terms
 from trainer_jax.engine.loading import load_weights
 from trainer_jax.engine.memory import Budget
-from trainer_jax.engine.optimizer import Optimizer, check_same_optimizer, gradient_norms
+from trainer_jax.engine.optimizer import Optimizer, check_same_optimizer
+from trainer_jax.engine.pipeline import Pipeline
 from trainer_jax.engine.planning import explaining_memory
 from trainer_jax.engine.publisher import Publisher
+from trainer_jax.engine.state import read_optimizer, read_weights, whole_optimizer, whole_weights
 from trainer_jax.engine.weight_diff import ChangeTracker
-from trainer_jax.kernels.dtypes import with_exact_products
-from trainer_jax.model.transformer import Scores, Transformer
+from trainer_jax.model.staged import StagedModel
 from trainer_jax.model.weights import Params
-from trainer_jax.packing import Item, Microbatch, PackedSets, Places, pack
+from trainer_jax.packing import Item, Microbatch, Places, pack
 from trainer_jax.parallel import hosts, lockstep
 from trainer_jax.parallel.lockstep import LeaderOnly, on_every_host
-from trainer_jax.parallel.sharding import batch_rows, place, sharding
+from trainer_jax.parallel.sharding import batch_rows
 
 
 class LossResult(NamedTuple):
@@ -64,7 +60,7 @@ class Engine:
 
     def __init__(
         self,
-        model: Transformer,
+        model: StagedModel,
         budget: Budget,
         widths_to_compile: Sequence[int] = (),
         temperature: float = 1.0,
@@ -82,36 +78,18 @@ class Engine:
         self.updates_begun = 0
         """How many updates `optim_step` has started. The last one may be incomplete, if it raised."""
 
-        is_critic = model.value_head is not None
-        self._checkpoint_prefix = "critic_" if is_critic else ""
+        self._checkpoint_prefix = "critic_" if model.is_critic else ""
         self._budget = budget
         self._mesh = model.runtime.mesh
-        self._widths_to_compile = widths_to_compile
-        self._compiled_ahead: set[Any] = set()
-        self._gradient: Params | None = None
+        self._pipeline = Pipeline(model, widths_to_compile, temperature)
+        self._gradient: Params = {}  # It is empty while it is zero.
         self._is_loss_finite = True
-
-        # These states hold the model's own variables, so they see every assignment to `params` and `frozen`.
-        graphdef, *self._states = model.split()
-
-        def score(trained: Any, frozen: Any, batch: Microbatch, *of_head: Any) -> Scores:
-            merged = nnx.merge(graphdef, trained, frozen)
-            return merged.values(batch) if is_critic else merged.log_probs(batch, temperature, *of_head)
-
-        layout = self.params.layout
-        self._score = score
-        self._shardings = {name: like.sharding for name, like in layout.items()}
-        self._forward_program = self._jit(lambda *inputs: score(*inputs).by_token[0])
-        self._expert_load_program = self._jit(lambda *inputs: score(*inputs).sums["load"])
-        self._loss_programs: dict[Loss, Any] = {}
-        self._gradient_programs: dict[Loss, Any] = {}
-        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, layout), out_shardings=self._shardings)
-        self._norms = jax.jit(gradient_norms, out_shardings=sharding(self._mesh))
         lockstep.register(self)
 
     def initialise(self, folder: ModelFolder, seed: int = 0) -> None:
         """Load the trained weights from a HuggingFace folder, and start the optimizer."""
         load_weights(self.params, folder, seed=seed)
+        self._pipeline.copy_embedding()
         self.optimizer.initialise()
 
     def is_in(self, checkpoint: Checkpoint) -> bool:
@@ -122,9 +100,10 @@ class Engine:
         """Load the trained weights and the optimizer's state from a checkpoint, which any mesh may have saved."""
         check_same_optimizer(checkpoint, self._budget.settings)
         params_name, optimizer_name = self.state
-        self.params.update(checkpoint.restore(params_name, self.params.layout))
+        self.params.update(read_weights(checkpoint, params_name, self.params))
+        self._pipeline.copy_embedding()
         if checkpoint.info.step or checkpoint.has(optimizer_name):
-            self.optimizer.state = checkpoint.restore(optimizer_name, self.optimizer.layout)
+            self.optimizer.state = read_optimizer(checkpoint, optimizer_name, self.params, self.optimizer)
         else:  # It is a converted model that has never been trained.
             self.optimizer.initialise()
 
@@ -132,7 +111,10 @@ class Engine:
     def state(self) -> dict[str, Any]:
         """The trained weights and the optimizer's state, under their names in a checkpoint."""
         prefix = self._checkpoint_prefix
-        return {f"{prefix}params": dict(self.params), f"{prefix}optimizer": self.optimizer.state}
+        return {
+            f"{prefix}params": whole_weights(self.params),
+            f"{prefix}optimizer": whole_optimizer(self.params, self.optimizer),
+        }
 
     def forward(self, data: Sequence[Item]) -> list[np.ndarray]:
         """Return the logprob of each response token of each item, or its value if the model is a critic."""
@@ -166,7 +148,7 @@ class Engine:
     @on_every_host(recoverable=True)
     def clear_gradient(self) -> None:
         """Drop the gradient that has been added up so far."""
-        self._gradient = None
+        self._gradient = {}
         self._is_loss_finite = True
 
     @on_every_host(recoverable=True)
@@ -174,12 +156,13 @@ class Engine:
     def optim_step(self, learning_rate: float | None) -> UpdateResult:
         """Apply the gradient, and clear it. With a `learning_rate` of None, it is only measured and cleared."""
         gradient, is_loss_finite = self._take_gradient()
-        norm, multi_token_norm = map(float, self._norms(gradient))
+        norm, multi_token_norm = self._pipeline.norms(gradient)
         is_finite = is_loss_finite and math.isfinite(norm + multi_token_norm)
         if is_finite and learning_rate is not None:
             self.tracker.keep_published_bits()
             self.updates_begun += 1
             self.optimizer.update(gradient, norm, learning_rate, multi_token_norm)
+            self._pipeline.copy_embedding()
         return UpdateResult(norm, skipped=not is_finite)
 
     def save(self, saver: Saver, info: Info, files: Mapping[str, bytes], also: Sequence["Engine"] = ()) -> None:
@@ -202,7 +185,8 @@ class Engine:
     @on_every_host(recoverable=True)
     def move(self, memory: str) -> None:
         """Move the weights and optimizer state to host memory ("pinned_host"), or back ("device")."""
-        held: list[MutableMapping[str, Array]] = [self.params, self.frozen, *self.optimizer.moments_on_device]
+        held: list[MutableMapping[str, Array]] = [self.params, self.frozen, self.model.copies]
+        held += self.optimizer.moments_on_device
         with self.tracker.moving():
             for arrays in held:
                 for name in arrays:
@@ -210,9 +194,8 @@ class Engine:
                     arrays[name] = moved.block_until_ready()
 
     def trace_gradient(self, loss: Loss, batch: Microbatch) -> jax.stages.Traced:
-        """Trace the program of `forward_backward` for one micro-batch. The model and the batch may be abstract."""
-        traced: jax.stages.Traced = self._gradient_program(loss).trace(*self._states, self.params.layout, {}, batch)
-        return traced
+        """Trace the last stage's program of `forward_backward`. The model and the batch may be abstract."""
+        return self._pipeline.last.trace_gradient(loss, batch)
 
     def _pack(self, data: Sequence[Item], columns: Sequence[str]) -> tuple[Iterator[Microbatch], list[Places]]:
         """Return the micro-batches, and a list that receives the places of each one's items as it is made.
@@ -235,33 +218,26 @@ class Engine:
     @on_every_host(recoverable=True)
     @explaining_memory()
     def _forward(self, batches: Iterable[Microbatch]) -> list[np.ndarray]:
-        return self._run_all(self._forward_program, batches)
+        return self._pipeline.run(first_scores, (), batches)
 
     @on_every_host(recoverable=True)
     @explaining_memory()
     def _expert_load(self, batches: Iterable[Microbatch]) -> list[np.ndarray]:
-        return self._run_all(self._expert_load_program, batches)
+        return self._pipeline.run(expert_load, (), batches)
 
     @on_every_host(recoverable=True)
     @explaining_memory()
     def _evaluate(self, batches: Iterable[Microbatch], loss: Loss) -> list[MicrobatchTerms]:
-        if loss not in self._loss_programs:
-            self._loss_programs[loss] = self._jit(partial(loss_terms, self._score, loss))
-        return self._run_all(self._loss_programs[loss], batches, inputs=({},))
+        return [MicrobatchTerms(*terms) for terms in self._pipeline.run(loss_terms, (loss,), batches)]
 
     @on_every_host(recoverable=True)
     @explaining_memory()
     def _forward_backward(
         self, batches: Iterable[Microbatch], loss: Loss, loss_inputs: dict[str, np.ndarray]
     ) -> list[MicrobatchTerms]:
-        program = self._gradient_program(loss)
-        inputs = {name: place(array, sharding(self._mesh)) for name, array in loss_inputs.items()}
-        gradient, is_loss_finite = self._take_gradient()
-        running: list[MicrobatchTerms] = []
-        for batch in batches:
-            gradient, terms = self._start(program, (gradient, inputs), batch, running)
-            running.append(terms)
-        results: list[MicrobatchTerms] = jax.device_get(running)
+        gradient, is_loss_finite = self._gradient, self._is_loss_finite
+        self.clear_gradient()
+        results = self._pipeline.add_gradient(gradient, loss, loss_inputs, batches)
         self._gradient = gradient
         self._is_loss_finite = is_loss_finite and all(np.isfinite(result.sums["loss"]) for result in results)
         return results
@@ -276,46 +252,10 @@ class Engine:
 
     def _take_gradient(self) -> tuple[Params, bool]:
         """Remove and return the gradient so far, and whether all the losses behind it were finite."""
-        gradient = self._zeros() if self._gradient is None else self._gradient
+        gradient = self._gradient or self._pipeline.zeros()
         is_loss_finite = self._is_loss_finite
         self.clear_gradient()
         return gradient, is_loss_finite
-
-    def _jit(self, function: Any, **options: Any) -> Any:
-        """Compile a pass of the model. By default every device gets the whole result."""
-        runtime = self.model.runtime
-        exact = with_exact_products(function, runtime.precision.compute, runtime.platform)
-        options.setdefault("out_shardings", sharding(self._mesh))
-        return jax.jit(exact, **options)
-
-    def _gradient_program(self, loss: Loss) -> Any:
-        if loss not in self._gradient_programs:
-            self._gradient_programs[loss] = self._jit(
-                partial(add_gradient, self._score, loss),
-                out_shardings=(self._shardings, sharding(self._mesh)),
-                donate_argnums=2,
-            )
-        return self._gradient_programs[loss]
-
-    def _run_all(self, program: Any, batches: Iterable[Microbatch], inputs: Sequence[Any] = ()) -> list[Any]:
-        running: list[Any] = []
-        for batch in batches:
-            running.append(self._start(program, inputs, batch, running))
-        results: list[Any] = jax.device_get(running)
-        return results
-
-    def _start(self, program: Any, inputs: Sequence[Any], packed: Microbatch, running: list[Any]) -> Any:
-        """Start `program` on a micro-batch, without waiting for its result. `running` has the earlier results."""
-        batch = _on_devices(Microbatch(*packed), self._mesh)  # The other hosts get a plain list.
-        # Staying one micro-batch ahead keeps the devices busy. Staying no further ahead keeps Ctrl-C prompt.
-        jax.block_until_ready(running[-2:-1])
-        arguments = (*self._states, *inputs)
-        if self._widths_to_compile:
-            signature = (program, jax.tree.structure((inputs, batch)), getattr(batch.kept, "shape", ())[2:])
-            if signature not in self._compiled_ahead:
-                self._compiled_ahead.add(signature)
-                compile_widths(program, arguments, batch, self._widths_to_compile)
-        return program(*arguments, batch)
 
 
 @on_every_host(recoverable=False)
@@ -331,15 +271,6 @@ def _save(
         raise UserError(f"Process {hosts.index()} no longer holds the weights of step {step}.")
     info, files = record.value or (Info(step=step, dtypes={}), {})
     saver.save(info, files, {name: tree for engine in engines for name, tree in engine.state.items()})
-
-
-def _on_devices(packed: Microbatch, mesh: Mesh) -> Microbatch:
-    layout = sharding(mesh, "batch", "tokens")
-    batch: Microbatch = jax.tree.map(partial(place, layout=layout), packed._replace(kept=None))
-    if packed.kept is None:
-        return batch
-    sets = PackedSets(*packed.kept)
-    return batch._replace(kept=jax.make_array_from_callback((*sets.counts.shape, sets.size), layout, sets.padded))
 
 
 def _shared_columns(data: Sequence[Item]) -> list[str]:

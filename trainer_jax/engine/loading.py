@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from bridge.hf.lora import random_a
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.names import Parameter, published_dtype
-from trainer_jax.model.transformer import Transformer
-from trainer_jax.model.weights import NOTHING, FlatWeights
+from trainer_jax.model.staged import StagedModel
+from trainer_jax.model.weights import NOTHING, AddedWeight, FlatWeights, Weight
 from trainer_jax.parallel.sharding import place, sharding
 from trainer_jax.settings import LoraSettings
 
@@ -27,34 +26,38 @@ def _read_shard(folder: ModelFolder, parameter: Parameter, dtype: str, index: An
     return shard
 
 
-def _initial_values(parameter: Parameter, seed: int) -> np.ndarray:
+def _initial_values(weight: Weight, seed: int) -> np.ndarray:
     """Initialise as PEFT does: LoRA's A is uniform, and B is zero. The critic's value head is zero too."""
+    parameter = weight.parameter
     if not parameter.name.endswith(".lora_a"):
         return np.zeros(parameter.shape, np.float32)
-    return random_a(parameter.name, parameter.shape, seed)
+    # They are drawn for all layers, so that they do not depend on the pipeline's stages.
+    return random_a(parameter.name, weight.whole.shape, seed)[weight.first_place :][: parameter.shape[0]]
 
 
-def _load(parameter: Parameter, folder: ModelFolder, mesh: Mesh, dtype: str, seed: int) -> jax.Array:
-    layout = sharding(mesh, *parameter.axes)
+def _load(weight: Weight, folder: ModelFolder, dtype: str, seed: int) -> jax.Array:
+    parameter = weight.parameter
+    layout = sharding(weight.stage_mesh, *parameter.axes)
     first_tensor = parameter.tensor((0,) * parameter.stacks)
     if first_tensor in folder.adapter_factors:
         return place(np.stack([folder.adapter_factors[name] for name in parameter.tensors]).astype(dtype), layout)
     if first_tensor not in folder.stored:
-        return place(_initial_values(parameter, seed), layout)
+        return place(_initial_values(weight, seed), layout)
     return jax.make_array_from_callback(parameter.shape, layout, partial(_read_shard, folder, parameter, dtype))
 
 
 def load_weights(weights: FlatWeights, folder: ModelFolder, dtype: str = "float32", seed: int = 0) -> None:
     """Fill these weights of a model from the folder. Those that the folder lacks are initialised from `seed`."""
-    for parameter in weights.parameters:
-        weights[parameter.name] = _load(parameter, folder, weights.mesh, dtype, seed)
+    for name, weight in weights.variables.items():
+        weights[name] = _load(weight, folder, dtype, seed)
 
 
-def reference_model(base: Transformer, folder: ModelFolder, lora: LoraSettings | None) -> Transformer:
+def reference_model(base: StagedModel, folder: ModelFolder, lora: LoraSettings | None) -> StagedModel:
     """Return the policy as it was before training: the frozen `base`, with the adapter that the run continues."""
     if not folder.adapter_factors:
         return base
-    reference = Transformer(base.architecture, base.runtime, NOTHING, lora=lora, base=base)
-    added = {name: weight for name, weight in reference.frozen.variables.items() if name not in base.names}
-    load_weights(FlatWeights(added, base.runtime.mesh), folder, base.runtime.precision.published)
+    reference = StagedModel(base.architecture, base.runtime, NOTHING, lora=lora, base=base)
+    for weight in reference.frozen.variables.values():
+        if isinstance(weight, AddedWeight):
+            weight.set_value(_load(weight, folder, base.runtime.precision.published, seed=0))
     return reference

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from bridge.checkpoint.format import Checkpoint
 from bridge.errors import UserError
-from bridge.models.names import is_of_multi_token
+from bridge.models.names import Parameter, is_of_multi_token
 from trainer_jax.engine.update_rules import Adam, Muon, UpdateRule, update_rule
 from trainer_jax.model.weights import FlatWeights, Params
 from trainer_jax.parallel.sharding import sharding
@@ -72,7 +73,7 @@ def transformation(rule: UpdateRule, global_norm: Any, learning_rate: Any) -> op
 
 @partial(jax.jit, static_argnames="rule", donate_argnames=("weight", "moments"))
 def _update(
-    rule: UpdateRule, weight: Array, moments: Params, count: Array, gradient: Array, norm: float, learning_rate: float
+    rule: UpdateRule, weight: Array, moments: Params, count: Any, gradient: Array, norm: float, learning_rate: float
 ) -> tuple[Any, Params]:
     """Return the new weight and moments of one parameter, or of one of its layers."""
     optimizer = transformation(rule, norm, learning_rate)
@@ -92,7 +93,7 @@ def _write_layer(stacks: Any, layer: int, values: Any) -> Any:
 
 
 def _update_by_layer(
-    rule: UpdateRule, weight: Array, moments: Params, count: Array, gradient: Array, norm: float, learning_rate: float
+    rule: UpdateRule, weight: Array, moments: Params, count: Any, gradient: Array, norm: float, learning_rate: float
 ) -> tuple[Any, Params]:
     """Run `_update` on one layer at a time, since matrix products need several temporary copies of their input.
 
@@ -134,14 +135,20 @@ class Optimizer:
     def __init__(self, weights: FlatWeights, settings: TrainerSettings) -> None:
         self._weights = weights
         self._offload = settings.offload_optimizer
-        self._rules = {parameter.name: update_rule(settings, parameter) for parameter in weights.parameters}
+        self._rules = {name: update_rule(settings, weight.parameter) for name, weight in weights.variables.items()}
+        self.parameters_with: dict[str, list[Parameter]] = {}
+        """For each moment, the parameters that have it, over all stages of a pipeline."""
+        for parameter in weights.whole:
+            for moment in update_rule(settings, parameter).method.moments:
+                self.parameters_with.setdefault(moment, []).append(parameter)
         self.state: dict[str, Any] = {}
         self.layout: dict[str, Any] = {"count": jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding(weights.mesh))}
         """The shape and sharding of each array of `state`."""
+        self.layout |= {moment: {} for moment in self.parameters_with}
         for name, like in weights.layout.items():
             at_rest = like.sharding.with_memory_kind("pinned_host") if self._offload else like.sharding
             for moment in self._rules[name].method.moments:
-                self.layout.setdefault(moment, {})[name] = like.update(sharding=at_rest)
+                self.layout[moment][name] = like.update(sharding=at_rest)
 
     def initialise(self) -> None:
         """Set the state to zeros."""
@@ -163,13 +170,14 @@ class Optimizer:
         The two norms are those of `gradient_norms`. Each part is clipped by its own.
         """
         state = self.state
+        count = np.asarray(state["count"])  # It lies on the devices of all stages, and a parameter on those of one.
         for name, like in self._weights.layout.items():
             rule = self._rules[name]
             moments = {key: jax.device_put(state[key].pop(name), like.sharding) for key in rule.method.moments}
             update = _update if rule.method.is_elementwise else _update_by_layer
-            own_norm = multi_token_norm if is_of_multi_token(name) else norm
+            own_norm = multi_token_norm if is_of_multi_token(self._weights.variables[name].parameter.name) else norm
             weight, moments = update(
-                rule, self._weights[name], moments, state["count"], gradient.pop(name), own_norm, learning_rate
+                rule, self._weights[name], moments, count, gradient.pop(name), own_norm, learning_rate
             )
             self._weights[name] = jax.device_put(weight, like.sharding)
             for key in rule.method.moments:

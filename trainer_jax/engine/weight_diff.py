@@ -116,7 +116,9 @@ class ChangeTracker:
     def __init__(self, weights: FlatWeights, dtype: str, quantized: Collection[Parameter] = ()) -> None:
         self._weights = weights
         self._dtype = dtype
-        self._quantized = {parameter.name for parameter in quantized}
+        self._parameters: dict[str, Parameter] = {name: each.parameter for name, each in weights.variables.items()}
+        in_fp8 = {parameter.name for parameter in quantized}
+        self._quantized = {name for name, parameter in self._parameters.items() if parameter.name in in_fp8}
         self._shardings = {name: like.sharding for name, like in weights.layout.items()}
         # JAX's arrays are immutable, so a parameter is as it was published for as long as it is the same object.
         self._published: dict[str, weakref.ref[Array]] = {}
@@ -139,16 +141,16 @@ class ChangeTracker:
     def take_changes(self) -> Outgoing:
         """Find what changed since the last call, which at the first call is everything. Every host calls this."""
         shards: list[_Shard] = []
-        for number, parameter in enumerate(self._weights.parameters):
-            if not self._is_published(parameter.name):
-                shards += self._shards_of(parameter, number)
+        for name, weight in self._weights.variables.items():
+            if not self._is_published(name):
+                shards += self._shards_of(name, self._weights.whole.index(weight.whole))
         self._published_bits.clear()
         self._mark_published(self._weights)
         return Outgoing(shards, self._owners)
 
     @cached_property
     def _owners(self) -> dict[str, int]:
-        return assign_owners(self._weights.parameters, jax.process_count())
+        return assign_owners(self._weights.whole, jax.process_count())
 
     def _is_published(self, name: str) -> bool:
         return name in self._published and self._published[name]() is self._weights[name]
@@ -157,15 +159,15 @@ class ChangeTracker:
         self._published = {name: weakref.ref(self._weights[name]) for name in names}
 
     def _dtype_of(self, name: str) -> np.dtype:
-        return FP8 if name in self._quantized else np.dtype(published_dtype(name, self._dtype))
+        return FP8 if name in self._quantized else np.dtype(published_dtype(self._parameters[name].name, self._dtype))
 
     def _cast(self, name: str) -> tuple[Array, Array | None]:
-        dtype = published_dtype(name, self._dtype)
+        dtype = published_dtype(self._parameters[name].name, self._dtype)
         return _cast(self._weights[name], self._shardings[name], dtype, name in self._quantized)
 
-    def _shards_of(self, parameter: Parameter, number: int) -> Iterator[_Shard]:
+    def _shards_of(self, name: str, number: int) -> Iterator[_Shard]:
         """Yield this host's shards of a parameter: their changes if those can be listed, and else all their values."""
-        name = parameter.name
+        parameter = self._parameters[name]
         bits, scales = self._cast(name)
         old_bits = self._published_bits.pop(name, None)
         changes = None if old_bits is None else find_changes(old_bits, bits, self._shardings[name])

@@ -1,6 +1,6 @@
 """The model's NNX variables, and the ways between them and the flat names that checkpoints use."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,17 @@ class Runtime:
 
 
 class Weight(nnx.Param[Any]):
-    """A parameter of the model. Its metadata has its spec as `parameter`, and `trained`."""
+    """A parameter of the model.
+
+    Its metadata has `trained`, the spec of what its pipeline stage holds as `parameter`, the spec over all stages as
+    `whole`, and `stage_mesh`.
+    """
+
+    @property
+    def first_place(self) -> int:
+        """The index at which this stage's part begins, along the first axis of the whole parameter."""
+        layers = self.parameter.layers
+        return int(self.whole.layers.index(layers[0])) if layers else 0
 
 
 class AddedWeight(Weight):
@@ -65,11 +75,16 @@ def to_flat(state: nnx.State[Any, Any]) -> Params:
 
 
 class FlatWeights(MutableMapping[str, Array]):
-    """A view of some of a model's variables, under their flat names. Assigning an array to a name changes the model."""
+    """A view of some of a model's variables, under their flat names. Assigning an array to a name changes the model.
 
-    def __init__(self, weights: Weights, mesh: Mesh) -> None:
+    In a pipeline it has this host's stages' parts of the parameters, under the names that `StagedModel.key` gives.
+    """
+
+    def __init__(self, weights: Weights, mesh: Mesh, whole: Sequence[Parameter]) -> None:
         self.variables = weights
         self.mesh = mesh
+        self.whole = whole
+        """The parameters over all stages and hosts."""
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -78,7 +93,7 @@ class FlatWeights(MutableMapping[str, Array]):
     @property
     def layout(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape and sharding of each parameter, in float32."""
-        return {parameter.name: abstract(parameter, self.mesh) for parameter in self.parameters}
+        return {name: abstract(weight.parameter, weight.stage_mesh) for name, weight in self.variables.items()}
 
     def __getitem__(self, name: str) -> Array:
         array: Array = self.variables[name].get_value()

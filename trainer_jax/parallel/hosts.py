@@ -69,25 +69,25 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(_padded(data, longest))]
 
 
-def share(value: Any) -> Any:
-    """Return process 0's `value`, which must have a JSON form, on every process."""
+def share(value: Any, sender: int = 0) -> Any:
+    """Return the `value` of process `sender`, which must have a JSON form, on every process."""
     if not several():
         return value
-    return json.loads(share_bytes(json.dumps(value).encode()))
+    return json.loads(share_bytes(json.dumps(value).encode(), sender))
 
 
-def share_bytes(data: bytes | bytearray) -> bytes | bytearray:
-    """Return process 0's `data`, which may have any size, on every process."""
+def share_bytes(data: bytes | bytearray, sender: int = 0) -> bytes | bytearray:
+    """Return the `data` of process `sender`, which may have any size, on every process."""
+    is_sender = index() == sender
     # JAX has no 64-bit integers by default, so the length travels as two numbers.
-    high, low = multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32))
+    high, low = multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32), is_sender)
     length = int(high) * 2**30 + int(low)
-    is_sender = index() == 0
     source = data if is_sender else b""
     received = bytearray()
     for start in range(0, length, PIECE_BYTES):
         piece = _padded(source[start : start + PIECE_BYTES], min(length, PIECE_BYTES))
         # The broadcast is a sum, which would widen each byte to four. So it gets 32-bit words.
-        arrived = multihost_utils.broadcast_one_to_all(piece.view(np.uint32))
+        arrived = multihost_utils.broadcast_one_to_all(piece.view(np.uint32), is_sender)
         if not is_sender:  # A step's micro-batches can take gigabytes, so the sender keeps no second copy.
             received += arrived.tobytes()
     del received[length:]

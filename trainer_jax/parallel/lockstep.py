@@ -105,6 +105,14 @@ def follow() -> None:
             log.warning("%s", error)  # Process 0 has failed in the same way. It saves, and then ends the run.
 
 
+def share_result(value: Any, sender: int) -> Any:
+    """Within a call, return the `value` of process `sender` on every process. It may hold what an argument may."""
+    if hosts.index() != sender:
+        return _receive(sender)
+    _send(value)
+    return value
+
+
 def release() -> None:
     """Let the other processes return from `follow`, and disconnect from them."""
     if hosts.several():
@@ -150,14 +158,14 @@ def _send(call: Any) -> None:
     array_bytes = bytearray()
     text = json.dumps(call, default=partial(_encode, array_bytes))
     _state.is_intact = False
-    hosts.share([text, bool(array_bytes)])
+    hosts.share([text, bool(array_bytes)], hosts.index())
     if array_bytes:
-        hosts.share_bytes(array_bytes)
+        hosts.share_bytes(array_bytes, hosts.index())
 
 
-def _receive() -> Any:
-    text, has_arrays = hosts.share(None)
-    array_bytes = hosts.share_bytes(b"") if has_arrays else b""
+def _receive(sender: int = 0) -> Any:
+    text, has_arrays = hosts.share(None, sender)
+    array_bytes = hosts.share_bytes(b"", sender) if has_arrays else b""
     return json.loads(text, object_hook=partial(_decode, array_bytes))
 
 

@@ -21,7 +21,7 @@ from trainer_jax.engine.loading import load_weights, reference_model
 from trainer_jax.engine.optimizer import rate_share
 from trainer_jax.engine.planning import DeviceOptions, explaining_memory, lora_base_dtype, plan_devices
 from trainer_jax.model.precision import Precision
-from trainer_jax.model.transformer import Transformer
+from trainer_jax.model.staged import StagedModel
 from trainer_jax.model.weights import ADDED, EVERYTHING, NOTHING
 from trainer_jax.parallel import lockstep
 from trainer_jax.rl import losses, step_items
@@ -86,17 +86,17 @@ class Trainer:
 
         temperature = 1.0 if algorithm.is_supervised else recipe.temperature
 
-        def engine_for(model: Transformer, quantized: Collection[Parameter] = ()) -> Engine:
+        def engine_for(model: StagedModel, quantized: Collection[Parameter] = ()) -> Engine:
             return Engine(model, self.plan.budget, self.plan.widths_to_compile, temperature, quantized)
 
         # One frozen copy of the initial model serves as both LoRA's base and the reference of the KL penalty.
         initial = None
         if lora or algorithm.kl_weight:
-            initial = Transformer(architecture.policy, self.plan.runtime, NOTHING)
+            initial = StagedModel(architecture.policy, self.plan.runtime, NOTHING)
             load_weights(initial.frozen, folder, frozen_dtype)
 
-        def trained_model(critic: bool) -> Transformer:
-            return Transformer(
+        def trained_model(critic: bool) -> StagedModel:
+            return StagedModel(
                 architecture.policy if critic else architecture,
                 self.plan.runtime,
                 ADDED if lora else EVERYTHING,

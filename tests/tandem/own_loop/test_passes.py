@@ -174,7 +174,7 @@ def test_after_an_interrupted_pass_no_partial_gradient_can_be_applied(trainer, s
 
     trainer.forward_backward(samples)
     with monkeypatch.context() as patch:
-        patch.setattr(trainer._engines.policy, "_start", interrupt)
+        patch.setattr(trainer._engines.policy._pipeline.last, "_start", interrupt)
         with pytest.raises(KeyboardInterrupt) as caught:
             trainer.forward_backward(samples)
     assert "Repeat each forward_backward" in caught.value.__notes__[0]

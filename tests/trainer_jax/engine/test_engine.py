@@ -104,7 +104,7 @@ def test_forward_starts_each_micro_batch_before_it_waits_for_the_one_before(make
     class Pending:
         """Stands for scores that a device is still computing."""
 
-        def __init__(self, params, frozen, batch):
+        def __init__(self, params, frozen, batch, carry):
             self.number, self.scores = sum(kind == "start" for kind, _ in events), np.asarray(batch.targets)
             events.append(("start", self.number))
 
@@ -115,7 +115,7 @@ def test_forward_starts_each_micro_batch_before_it_waits_for_the_one_before(make
             self.block_until_ready()
             return self.scores
 
-    policy._forward_program = Pending
+    policy._pipeline.last._program = lambda *_, **__: Pending
     scores = policy.forward([Item([1] + [token] * 8, {"mask": np.ones(8)}) for token in range(4)])
     assert [own.tolist() for own in scores] == [[token] * 8 for token in range(4)]
     assert all(events.index(("start", n + 1)) < events.index(("wait", n)) for n in range(3))

@@ -15,7 +15,7 @@ from trainer_jax.engine.gradient import Loss
 from trainer_jax.engine.memory import GIB, Budget
 from trainer_jax.model.linear import Linear, RMSNorm
 from trainer_jax.model.precision import Precision
-from trainer_jax.model.transformer import Transformer
+from trainer_jax.model.staged import StagedModel
 from trainer_jax.model.weights import EVERYTHING, Runtime
 from trainer_jax.packing import Item, pack
 from trainer_jax.parallel.mesh import MeshShape
@@ -55,7 +55,7 @@ def lowered_step(folder, shape, precision):
     """Lower the gradient's program as a GPU's trainer would trace it, on CPU devices."""
     architecture = read_architecture(ModelFolder(folder).config)
     mesh = arrange(shape, jax.devices())
-    model = Transformer(architecture, Runtime(mesh, precision, "gpu"), EVERYTHING)
+    model = StagedModel(architecture, Runtime(mesh, precision, "gpu"), EVERYTHING)
     budget = Budget(architecture, shape, TrainerSettings(), GIB, "gpu", False, precision.compute)
     item = Item([1, 2, 3], {"mask": np.ones(2), "weight": np.ones(2)})
     routing = architecture.num_hidden_layers, architecture.experts.per_token

@@ -12,7 +12,8 @@ from tests.support import models
 from tests.support.algorithm_formulas import assert_same, gradient_of
 from tests.support.transformer import as_in_transformers, load_model, runtime_on
 from trainer_jax.engine.loading import load_weights
-from trainer_jax.model.transformer import REMAT, Transformer
+from trainer_jax.model.scans import REMAT
+from trainer_jax.model.transformer import Transformer
 from trainer_jax.model.weights import ADDED, EVERYTHING, NOTHING, to_flat
 from trainer_jax.packing import Item, Microbatch, pack
 from trainer_jax.settings import LoraSettings
@@ -41,7 +42,7 @@ def packed_logits(model, *sequences):
     @jax.jit
     def forward(*states):
         model = nnx.merge(graphdef, *states)
-        hidden, _ = model.run_layers(model.embed(batch), batch)
+        hidden = model.run_layers(batch).x
         logits = model.normalise(hidden) @ model.head_matrix().T
         cap = model.architecture.logit_cap
         return cap * jax.numpy.tanh(logits / cap) if cap else logits
@@ -139,25 +140,6 @@ def test_the_program_does_not_grow_with_depth_when_kinds_of_layer_alternate(tiny
 
 
 @pytest.mark.slow
-def test_ranges_of_layers_run_one_after_another_give_the_whole_model(tiny):
-    model = load_model(tiny(PERIODIC))
-    [tokens] = random_tokens(16)
-    batch = one_row(model.architecture, tokens)
-    graphdef, *states = model.split()
-
-    @jax.jit
-    def in_stages(*states):
-        model = nnx.merge(graphdef, *states)
-        hidden, first = model.run_layers(model.embed(batch), batch, range(1))
-        hidden, second = model.run_layers(hidden, batch, range(1, 7))
-        return model.normalise(hidden) @ model.head_matrix().T, first, second
-
-    logits, first, second = in_stages(*states)
-    np.testing.assert_allclose(logits[0], models.logits(models.reference(tiny(PERIODIC)), tokens), atol=1e-4, rtol=0)
-    assert (first, second["load"].shape) == ({}, (2, 8))
-
-
-@pytest.mark.slow
 def test_layers_with_a_window_and_without_share_their_stacks_and_match_transformers(tiny, tmp_path):
     model = load_model(tiny("qwen2"))
     first, second = model.architecture.layers
@@ -200,7 +182,7 @@ def test_no_device_keeps_the_gathered_weights_of_every_layer(tiny, remat):
 
     def total(trained):
         model = nnx.merge(graphdef, trained, frozen)
-        return model.normalise(model.run_layers(model.embed(batch), batch)[0]).sum()
+        return model.normalise(model.run_layers(batch).x).sum()
 
     layout = model.trained.layout
     shardings = {name: like.sharding for name, like in layout.items()}

@@ -23,7 +23,7 @@ from trainer_jax.settings import HostSettings
 index, coordinator, cache = sys.argv[1:]
 hosts.join(HostSettings(count=2, index=index, coordinator=coordinator))
 hosts.PIECE_BYTES, sizes, broadcast = 8192, [], multihost_utils.broadcast_one_to_all
-multihost_utils.broadcast_one_to_all = lambda array: sizes.append(array.nbytes) or broadcast(array)
+multihost_utils.broadcast_one_to_all = lambda array, sends: sizes.append(array.nbytes) or broadcast(array, sends)
 values = "small", " " * 8190, list(range(20_000))  # The second fills one piece exactly.
 arrived = [hosts.share(None if hosts.index() else value) == value for value in values]
 
