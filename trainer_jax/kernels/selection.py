@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 CHECKED_WIDTH = 2048
 TIMED_WIDTH = 16384
 WIDTH_ON_A_CPU = 128
+TINY_WINDOW = 3
 
 
 def _triton_kernels(dtype: str) -> list[Kernel]:
@@ -126,11 +127,11 @@ class AttentionTrial(Trial[Kernel]):
         formula = blockwise(math.gcd(width // shards, 256))
         errors = []
         for spec, _ in self.specs:
-            # A real window may be longer than these rows, and would never take effect.
-            shortened = spec._replace(window=spec.window and min(spec.window, width // 8))
-            worst = jax.jit(partial(self._worst_error, candidate, formula, shortened))
             arrays = self._random_arrays(spec, rows[0])
-            errors += [float(worst(row, *arrays)) for row in rows]
+            # A real window may be longer than these rows. Only in a tiny one does a wrong key outweigh the rounding.
+            for window in (min(spec.window, width // 8), TINY_WINDOW) if spec.window else (None,):
+                worst = jax.jit(partial(self._worst_error, candidate, formula, spec._replace(window=window)))
+                errors += [float(worst(row, *arrays)) for row in rows]
         return max(errors, default=0.0)
 
     def workload(self, candidate: Kernel) -> Callable[[], Any]:
@@ -165,7 +166,9 @@ class AttentionTrial(Trial[Kernel]):
         queries, keys = (len(row.columns), spec.query_heads), (len(row.ends), spec.key_heads)
         shapes = [(*queries, spec.value_width), (*queries, spec.key_width)]
         shapes += [(*keys, spec.key_width), (*keys, spec.value_width)]
-        arrays: list[Array] = _normal(tuple(shapes), self.dtype)
+        d_output, query, key, value = _normal(tuple(shapes), self.dtype)
+        # Scores of about 1 keep the softmax from saturating, where gradients would be mostly rounding.
+        arrays = [d_output, query / (spec.scale * math.sqrt(spec.key_width)), key, value]
         return [*arrays, jnp.linspace(-1, 3, spec.query_heads)] if spec.sinks else arrays
 
     def _worst_error(self, kernel: Kernel, formula: Kernel, spec: AttentionSpec, row: Row, *arrays: Array) -> Array:

@@ -162,6 +162,15 @@ def test_a_kernel_is_checked_on_every_layers_spec_even_if_the_window_is_long():
     assert "a window in columns is off by" in choice.problems[0]
 
 
+@pytest.mark.matrix
+@pytest.mark.slow
+def test_the_check_in_bfloat16_notices_a_window_that_is_one_key_too_long():
+    right = blockwise(128)
+    wrong = right._replace(attend=lambda spec, *inputs: right.attend(spec._replace(window=spec.window + 1), *inputs))
+    spec = LARGE._replace(key_width=16, value_width=16, scale=0.25, window=4096)
+    assert AttentionTrial("cpu", "bfloat16", ((spec, 1),), 1, 128, 16).deviation(wrong) > 2 * TOLERANCE
+
+
 LENGTHS = st.integers(1, 10)
 
 

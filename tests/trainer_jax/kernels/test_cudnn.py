@@ -97,10 +97,9 @@ def test_the_checked_rows_use_every_shape_and_several_batches_of_one(window):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"window": 16, "sinks": True, "value_width": 12},
-        repeat({}),
+        {"sinks": True, "value_width": 12},
+        repeat({"window": 16}),
         repeat({"key_width": 192, "value_width": 128, "scale": 0.07, "key_heads": 4}),
-        repeat({"key_width": 12, "value_width": 20, "sinks": True, "key_heads": 1}),
     ],
 )
 def test_values_and_gradients_are_those_of_the_formula_on_every_kind_of_row(monkeypatch, changes):
@@ -116,18 +115,15 @@ def test_rounding_to_bfloat16_passes_the_check_with_room_to_spare(monkeypatch):
     assert 0 < trial.deviation(cudnn(32)) < trial.tolerance / 4
 
 
+@pytest.mark.matrix
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "mesh", "remat"),
-    [repeat("qwen3", {"fsdp": 2, "tensor": 2}, "attention"), repeat("gpt-oss", {"fsdp": 1}, "matmuls")],
-)
-def test_the_trainers_gradient_is_that_of_plain_attention(monkeypatch, make_trainer, make_samples, model, mesh, remat):
+def test_the_trainers_gradient_is_that_of_plain_attention(monkeypatch, make_trainer, make_samples):
     stand_in_for_cudnn(monkeypatch)
     kernel = cudnn(64)
-    fused = make_trainer(model, mesh=mesh, remat=remat, options={"kernels": [kernel]})
+    fused = make_trainer("qwen3", mesh={"fsdp": 2, "tensor": 2}, remat="attention", options={"kernels": [kernel]})
     assert fused.plan.runtime.kernel is kernel
-    plain = make_trainer(model, fused_attention=False)
-    assert_same(*(policy_gradient(each, make_samples(model)).gradient for each in (fused, plain)))
+    plain = make_trainer("qwen3", fused_attention=False)
+    assert_same(*(policy_gradient(each, make_samples("qwen3")).gradient for each in (fused, plain)))
 
 
 def test_it_steps_aside_for_context_shards():

@@ -48,11 +48,11 @@ def crash_in_rehearsal(trial: Trial[Any], name: str) -> str | None:
 
 
 def _rehearse(trial: Trial[Any], name: str, device: int) -> None:
-    [candidate] = (each for each in trial.candidates() if each.name == name)
     if trial.platform == "gpu":
         jax.config.update("jax_cuda_visible_devices", str(device))
     if jax.default_backend() != trial.platform:
         return
+    [candidate] = (each for each in trial.candidates() if each.name == name)
     jnp.arange(2).sum().block_until_ready()
     print(READY, flush=True)
     with suppress(Exception):  # The trainer's own check will meet the same error, and report it.
