@@ -122,7 +122,8 @@ class Pipeline:
     def _connect(self) -> None:
         """Use each link once. Opening its connections would time out later, while one side compiles."""
         hosts.gather(None)
-        for source, target in [*pairwise(self._stages), (self._stages[0], self.last)]:
+        tied = [(self._stages[0], self.last)] if self._copies.whole else []
+        for source, target in [*pairwise(self._stages), *tied]:
             array = place(np.zeros(1, np.float32), sharding(source.mesh)) if source in self._local else None
             like = jax.ShapeDtypeStruct((1,), np.float32, sharding=sharding(target.mesh))
             jax.block_until_ready(self._hand_over(array, source, target, like))

@@ -19,6 +19,7 @@ from trainer_jax.model.per_layer_embeddings import PerLayerInputs
 from trainer_jax.model.scans import REMAT, Statistics, joined, run_scan
 from trainer_jax.model.weights import AddedWeight, FlatWeights, Runtime, Weight, abstract, by_name
 from trainer_jax.packing import Microbatch
+from trainer_jax.parallel.lookup import look_up
 from trainer_jax.parallel.sharding import laid_out, sharding
 from trainer_jax.parallel.stages import Stage, divide_layers
 from trainer_jax.settings import LoraSettings
@@ -187,8 +188,7 @@ class Transformer(nnx.Module):
         scoring = head.Scoring(self.runtime.mesh, temperature, entropy_learns, self.architecture.logit_cap)
         is_trained = batch.columns["mask"] > 0
         inputs = scoring, self.head_matrix(), self.normalise(x), batch.targets, is_trained, batch.kept
-        # On several CPU devices, the step with the loss in the head sometimes hangs.
-        if loss is None or (self.runtime.platform == "cpu" and self.runtime.mesh.size > 1):
+        if loss is None:
             return Scores(head.log_probs(*inputs), {})
         by_token, total = head.scores_and_loss(*inputs, loss, batch.columns)
         return Scores(by_token, {"loss": total})
@@ -229,7 +229,7 @@ class Transformer(nnx.Module):
 
     def _looked_up(self, table: Any, batch: Microbatch) -> Array:
         """Take each token's row out of a table."""
-        rows = self.gatherer.as_published(table, table[...][batch.tokens])
+        rows = self.gatherer.as_published(table, look_up(table[...], batch.tokens, self.runtime.mesh))
         return laid_out(rows.astype(self.runtime.precision.compute), self.runtime.mesh, "batch", "tokens")
 
     def _multi_token_sums(self, carry: Carry, batch: Microbatch, temperature: float) -> Statistics:

@@ -140,6 +140,3 @@ def complete_mesh(settings: TrainerSettings, model: Architecture, devices: int, 
     shapes = sorted(shape for count in counts for shape in dividing_shapes(settings, model, count))
     nearest = _nearest(wanted, shapes, devices)
     raise UserError(f"trainer.mesh = {wanted} does not fit: {reason}. The nearest that fits is {nearest}.")
-
-
-choose_mesh = complete_mesh

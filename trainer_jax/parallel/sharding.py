@@ -13,22 +13,16 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bridge.errors import UserError
-from bridge.models.architecture import Architecture
-from trainer_jax.parallel.mesh import MESH_AXES, MeshShape, choose_mesh
-from trainer_jax.settings import TrainerSettings
+from trainer_jax.parallel.cpu_cache import bypass_cache_on_cpu_meshes
+from trainer_jax.parallel.mesh import MESH_AXES, MeshShape
 
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 STAGE_AXES = tuple(axis for axis in MeshShape._fields if axis != "pipeline")
 
 
-def make_mesh(settings: TrainerSettings, model: Architecture) -> Mesh:
-    """Make the mesh that the settings ask for, from the devices of all hosts."""
-    shape = choose_mesh(settings, model, jax.device_count(), use_all=jax.process_count() > 1)
-    return arrange(shape, jax.devices())
-
-
 def arrange(shape: MeshShape, available: Sequence[Any]) -> Mesh:
     """Make a mesh of this shape, in which the axes that need the most bandwidth get the fastest links."""
+    bypass_cache_on_cpu_meshes()
     devices = sorted(available, key=lambda device: device.process_index)[: shape.size]
     sizes = _stage_sizes(shape)
     if shape.pipeline > 1:
