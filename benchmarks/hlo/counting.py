@@ -118,6 +118,9 @@ class Counter(NamedTuple):
             if part.opcode == "dot" or "cublas" in part.find(r'custom_call_target="([^"]*)"'):
                 kind, source = "product", part.source or source
                 operations += _product_operations(part)
+            elif part.opcode == "custom-call" and "grouped_product" in part.source:
+                kind, name = "product", "grouped_product"
+                operations += _grouped_operations(part)
             elif part.opcode == "custom-call":
                 kind = "kernel"
                 name = part.find(r'\bname = "(\w+)"') or part.find(r'custom_call_target="([^"]*)"')
@@ -129,6 +132,12 @@ class Counter(NamedTuple):
 def _product_operations(product: Instruction) -> float:
     summed = re.findall(r"\d+", product.find(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^\]}]*)'))
     return 2 * product.results[0].values * math.prod(product.inputs[0].sizes[int(axis)] for axis in summed)
+
+
+def _grouped_operations(call: Instruction) -> float:
+    """Count a grouped product, or its matrices' gradient, for all the rows of its tile."""
+    rows = next(shape for shape in call.inputs if len(shape.sizes) == 2)
+    return 2 * rows.values * call.results[0].sizes[-1]
 
 
 def _collective(instruction: Instruction, name: str, times: int) -> list[Work]:

@@ -44,8 +44,9 @@ class Step(NamedTuple):
         tokens = self.width // self.mesh.context
 
         def trips(loop: Instruction) -> int:
-            if tiles := re.search(r"expert_tiles_of_(\d+)", loop.source):
-                return self.expert_tiles(int(tiles[1]))
+            if tiles := re.search(r"tiles_of_(\d+)_rows_and_(\d+)_experts", loop.source):
+                # A grouped product's first tile is in no loop, and holds all of an even load.
+                return self.expert_tiles(int(tiles[1])) if tiles[2] == "1" else 0
             return -(-tokens // head_chunk(tokens)) if self.has_vocabulary(loop.results) else 1
 
         return Counter(parse(hlo), trips).count()
@@ -97,7 +98,10 @@ def _traffic_lines(step: Step, work: list[Work], largest: int) -> list[str]:
     for each in sorted(outside, key=lambda each: -each.bytes)[:largest]:
         shapes = " ".join(map(str, each.shapes[:6]))
         lines.append(f"  {_gigabytes([each])} in {each.times} x {each.name} {shapes} {each.source[-60:]}")
-    return [*lines, f"Memory traffic of products: {_gigabytes(each for each in work if each.kind == 'product')}"]
+    lines.append(f"Memory traffic of products: {_gigabytes(each for each in work if each.kind == 'product')}")
+    if grouped := [each for each in work if each.name == "grouped_product"]:
+        lines.append(f"  in grouped products: {_gigabytes(grouped)}")
+    return lines
 
 
 def _collective_lines(step: Step, work: list[Work]) -> list[str]:

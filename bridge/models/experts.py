@@ -9,8 +9,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from bridge.models.layer_kind import Footprint, LayerKind, LayerParameter, Workload, linear
 from bridge.models.mlp import gated_mlp_footprint
 
-# On a TPU, one tile holds this many times the pairs of token and expert that a device would get under an even load.
-ROUND_CAPACITY = 1.25
+# The rows of a grouped product's first tile and of each further one, over a device's pairs under an even load.
+GROUPED_TILES = (1.1, 0.2)
+# A round of an all-to-all has room for this many times the tokens that a device sends to another under an even load.
+ROUND_CAPACITY = 1.5
 # For each platform: how many of the smallest tiles an expert fills under an even load, and how many sizes there are.
 # A GPU needs large products to be busy, so most experts get a single tile there.
 TILES = {"gpu": (6, 8), "cpu": (4, 1)}
@@ -20,12 +22,20 @@ SWIGLU_ALPHA = 1.702
 SWIGLU_LIMIT = 7.0
 
 
-def round_size(pairs: int, devices: int) -> int:
-    """Return how many pairs of token and expert a TPU computes at a time, when `devices` have `pairs` in all.
+def exchanged_tokens(tokens: int, per_token: int, devices: int) -> int:
+    """Return how many of its `tokens` a device sends at a time to each of the `devices` along the `expert` axis.
 
-    A device whose experts get more than that runs further tiles, so no token is dropped.
+    If that is all of them, the devices use an all-gather. Otherwise an all-to-all moves fewer bytes, and they use that.
     """
-    return min(pairs, math.ceil(ROUND_CAPACITY * pairs / devices / 8) * 8)
+    return min(tokens, math.ceil(ROUND_CAPACITY * tokens * per_token / devices))
+
+
+def grouped_tile_sizes(even: int, most: int) -> list[int]:
+    """Return the rows of a grouped product's first tile and of each further one.
+
+    The device has `even` pairs of token and expert under an even load, and can have `most`.
+    """
+    return [min(most, math.ceil(share * even)) for share in GROUPED_TILES]
 
 
 def tile_sizes(pairs: int, experts: int, platform: str) -> range:
@@ -153,19 +163,20 @@ class Experts(LayerKind, frozen=True):
     def footprint(self, work: Workload) -> Footprint:
         """Estimate its memory. The routed experts keep nothing for the backward pass, so all of theirs is temporary."""
         size = self.size // work.tensor_devices
-        pooled_tokens = work.expert_devices * work.tokens
-        pairs = pooled_tokens * self.per_token
+        received = work.expert_devices * exchanged_tokens(work.tokens, self.per_token, work.expert_devices)
+        pairs = work.tokens * self.per_token
+        experts = self.count // work.expert_devices
         if work.ragged_products:
-            rows, experts_in_tile = round_size(pairs, work.expert_devices), self.count // work.expert_devices
+            rows, experts_in_tile = grouped_tile_sizes(pairs, received * self.per_token)[0], experts
         else:
-            rows, experts_in_tile = tile_sizes(pairs, self.count, "gpu")[-1], 1  # A CPU's tiles are smaller.
+            rows, experts_in_tile = tile_sizes(pairs, experts, "gpu")[-1], 1  # A CPU's tiles are smaller.
         # Each activation has a gradient too.
         activations = rows * (4 * work.hidden_size + 6 * size)
-        weights = 3 * self.count // work.expert_devices * size * work.hidden_size
+        weights = 3 * experts * size * work.hidden_size
         # A tile has a copy of its experts' weights, and their gradient.
         of_tile = 2 * 3 * experts_in_tile * size * work.hidden_size
         # The weights' gradient is summed in float32, while the previous layer's is still being sent.
-        float32_sums = 2 * weights + 3 * pooled_tokens * work.hidden_size
+        float32_sums = 2 * weights + 3 * received * work.hidden_size
         routed = work.itemsize * (activations + weights + of_tile) + 4 * float32_sums
         shared = gated_mlp_footprint(self.shared_size, work)
         return shared._replace(temporary=shared.temporary + routed)

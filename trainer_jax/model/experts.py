@@ -7,8 +7,9 @@ from jax import Array
 
 from bridge.models.experts import Experts
 from bridge.models.names import ROUTER, ROUTER_BIAS, ROUTER_LOGIT_BIAS
-from trainer_jax.kernels.expert_tiles import tiling_for
-from trainer_jax.kernels.experts import ClampedExperts, GatedExperts, run_experts
+from trainer_jax.kernels.experts.grouped import plain_kernel
+from trainer_jax.kernels.experts.mixing import run_experts
+from trainer_jax.kernels.experts.mlps import ClampedExperts, GatedExperts
 from trainer_jax.model.linear import Hidden, Linear
 from trainer_jax.model.mlp import GatedMLP
 from trainer_jax.model.router import route, usage
@@ -49,7 +50,9 @@ class MixtureOfExperts(nnx.Module):
         chosen = jnp.where((seen_by_no_other & (mask == 0))[..., None], -1, routes.chosen)
 
         weights = self.kind._make(weight[...] for weight in self.experts)
-        y = run_experts(x, chosen, routes.gates, weights, runtime.mesh, tiling_for(runtime.platform))
+        kernel = runtime.expert_kernel or plain_kernel(runtime.platform)
+        frozen = not any(weight.trained for weight in self.experts)
+        y = run_experts(x, chosen, routes.gates, weights, runtime.mesh, kernel, frozen)
         if self.shared is not None:
             shared = self.shared(x)
             y += shared if self.shared_gate is None else shared * jax.nn.sigmoid(self.shared_gate(x))

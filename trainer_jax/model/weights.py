@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from bridge.models.names import Parameter
 from trainer_jax.kernels.attention import Kernel
+from trainer_jax.kernels.experts.grouped import ExpertKernel
 from trainer_jax.model.precision import Precision
 from trainer_jax.parallel.sharding import sharding
 
@@ -31,6 +32,8 @@ class Runtime:
     """Chooses a key of `REMAT` for rows of this many tokens."""
     unrolls: Callable[[int], bool] = lambda width: False
     """Says whether each layer is compiled on its own for rows of this many tokens, and not as a trip of a loop."""
+    expert_kernel: ExpertKernel | None = None
+    """What computes a mixture's experts. None means the platform's plain kernel."""
 
 
 class Weight(nnx.Param[Any]):

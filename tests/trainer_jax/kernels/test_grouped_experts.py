@@ -8,14 +8,18 @@ import torch
 from transformers import GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from benchmarks.hlo.counting import Counter
+from benchmarks.hlo.parsing import parse
 from tests.support.tiers import repeat
-from trainer_jax.kernels import experts
-from trainer_jax.kernels.expert_tiles import Load, tiling_for
+from trainer_jax.kernels.experts import mlps as experts
+from trainer_jax.kernels.experts.grouped import plain_kernel
+from trainer_jax.kernels.experts.mixing import run_experts
+from trainer_jax.kernels.experts.tiles import Load, across_experts, by_expert
 from trainer_jax.parallel.mesh import MeshShape
-from trainer_jax.parallel.sharding import arrange
+from trainer_jax.parallel.sharding import arrange, sharding
 
 
-def mixing(platform, count, tokens=96, embed=16, size=24, kind=experts.GatedExperts, mesh=(1, 1, 1, 1)):
+def mixing(platform, count, tokens=96, embed=16, size=24, kind=experts.GatedExperts, mesh=(1, 1, 1, 1), frozen=False):
     random = np.random.default_rng(0)
     rows = MeshShape(*mesh).parts("batch")
     x, gates = random.normal(size=(rows, tokens // rows, embed)), random.random((rows, tokens // rows, 2))
@@ -24,10 +28,10 @@ def mixing(platform, count, tokens=96, embed=16, size=24, kind=experts.GatedExpe
     else:  # About one product in six lies beyond the limit.
         scales = {(embed, 2 * size): 1.2, (2 * size,): 1, (size, embed): 0.004, (embed,): 0.2}
         weights = kind._make(random.normal(size=(count, *shape)) * scale for shape, scale in scales.items())
-    mix = partial(experts.run_experts, mesh=arrange(MeshShape(*mesh), jax.devices()), tiling=tiling_for(platform))
+    mix = partial(run_experts, mesh=arrange(MeshShape(*mesh), jax.devices()), kernel=plain_kernel(platform))
 
     def total(x, gates, weights, chosen):
-        return (mix(x, chosen, gates, weights) ** 2).sum()
+        return (mix(x, chosen, gates, weights, frozen=frozen) ** 2).sum()
 
     return jax.jit(jax.value_and_grad(total, (0, 1, 2))), (x, gates, weights)
 
@@ -39,7 +43,8 @@ def mixing(platform, count, tokens=96, embed=16, size=24, kind=experts.GatedExpe
         pytest.param("gpu", (1, 2, 1, 2, 2), marks=pytest.mark.slow),
         ("tpu", (1, 2, 1, 2, 2)),
         repeat("gpu", (1, 1, 1, 1)),
-        repeat("tpu", (1, 1, 1, 1, 6)),
+        ("tpu", (1, 1, 1, 1, 6)),  # From here on, the tokens go through an all-to-all.
+        repeat("cpu", (1, 1, 1, 1, 6)),
     ],
 )
 def test_the_tiles_give_the_plain_sum_over_experts_under_any_load(platform, mesh):
@@ -101,7 +106,7 @@ def test_a_gpus_tiles_hold_each_pair_once_and_pad_by_about_a_tenth(spread, paddi
     odds = np.random.default_rng(0).lognormal(0, spread, 128)
     ends = (odds / odds.sum() * 8 * 65536).astype(int).cumsum()
     computed, rows = np.zeros(ends[-1], int), 0
-    for tiles in tiling_for("gpu")(Load(jnp.asarray(ends), 8 * 65536, 1)):
+    for tiles in by_expert("gpu", Load(jnp.asarray(ends), 8 * 65536, 8 * 65536)):
         for start, expert in np.array([tiles.starts, tiles.first_experts]).T[: int(tiles.used)]:
             assert start >= (ends[expert - 1] if expert else 0)
             computed[start : min(start + tiles.rows, ends[expert])] += 1
@@ -110,14 +115,51 @@ def test_a_gpus_tiles_hold_each_pair_once_and_pad_by_about_a_tenth(spread, paddi
     assert rows < (1 + padding) * ends[-1]
 
 
-@pytest.mark.parametrize(("trained", "products"), [((0, 1, 2), 11), ((0, 1), 8)])
-def test_only_two_products_are_repeated_and_frozen_experts_get_no_gradient(trained, products):
-    ours, inputs = mixing("cpu", 1, 1024, 256, 256)
+@pytest.mark.parametrize(("frozen", "products"), [(False, 11), (True, 8)])
+def test_only_two_products_are_repeated_and_frozen_experts_get_no_gradient(frozen, products):
+    ours, inputs = mixing("cpu", 1, 1024, 256, 256, frozen=frozen)
 
     def needed(*inputs):
-        total, gradients = ours(*inputs, np.zeros((1, 1024, 2), int))
-        return total, [gradients[number] for number in trained]
+        return ours(*inputs, np.zeros((1, 1024, 2), int))
 
     # XLA counts a loop's body once, and here a tile has 512 rows.
     operations = jax.jit(needed).lower(*inputs).compile().cost_analysis()["flops"]
     assert operations / (2 * 512 * 256 * 256) == pytest.approx(products, abs=0.5)
+
+
+@pytest.mark.parametrize(("load", "tiles"), [(1, 1), (1.1, 1), (1.25, 2), (2, 6), (8, 36)])
+def test_a_grouped_products_tiles_hold_each_pair_once_and_pad_by_at_most_a_fifth(load, tiles):
+    pairs = int(load * 65536)
+    all_tiles = across_experts(128, Load(jnp.array([7, pairs]), 65536, 8 * 65536))
+    spans = [(int(start), int(start) + each.rows) for each in all_tiles for start in each.starts[: int(each.used)]]
+    starts, stops = zip(*spans, strict=True)
+    assert len(spans) == tiles
+    assert starts == (0, *stops[:-1])
+    assert 0 <= stops[-1] - pairs < 65536 / 5 + 128
+
+
+@pytest.mark.parametrize(
+    ("devices", "per_token", "kinds", "tokens_moved"),
+    [
+        (8, 2, {"all-to-all"}, 1.5 * 2),
+        repeat(8, 4, {"all-to-all"}, 1.5 * 4),
+        (8, 6, {"all-gather", "reduce-scatter"}, 8),
+        repeat(2, 2, {"all-gather", "reduce-scatter"}, 2),
+        (1, 2, set(), 0),
+    ],
+)
+def test_tokens_go_through_an_all_to_all_where_that_moves_fewer_bytes(devices, per_token, kinds, tokens_moved):
+    """An all-gather moves each token to every device, so an all-to-all wins where it moves fewer than `devices`."""
+    mesh = arrange(MeshShape(1, 1, 1, 1, devices), jax.devices())
+
+    def abstract(shape, dtype, axis):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, axis))
+
+    x = abstract((devices, 64, 40), "float32", "batch")
+    chosen, gates = (abstract((devices, 64, per_token), dtype, "batch") for dtype in ("int32", "float32"))
+    weights = experts.GatedExperts(*[abstract((8, 40, 40), "float32", "experts")] * 3)
+    mix = jax.jit(partial(run_experts, mesh=mesh, kernel=plain_kernel("tpu")))
+    work = Counter(parse(mix.lower(x, chosen, gates, weights).compile().as_text())).count()
+    of_tokens = [each for each in work if each.kind == "collective" and 40 in each.shapes[0].sizes]
+    assert {each.name for each in of_tokens} == kinds
+    assert sum(each.bytes for each in of_tokens) == 2 * tokens_moved * 64 * 40 * 4

@@ -1,14 +1,13 @@
 """Cuts a device's pairs of token and expert, which are sorted by expert, into the tiles that it multiplies."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from bridge.models.experts import round_size, tile_sizes
+from bridge.models.experts import grouped_tile_sizes, tile_sizes
 
 
 class Load(NamedTuple):
@@ -16,9 +15,10 @@ class Load(NamedTuple):
 
     ends: Int[Array, "experts"]
     """Where the pairs of each of its experts end."""
-    pairs: int
-    """How many pairs there are on all `devices` together. This device may have all of them, or none."""
-    devices: int
+    even: int
+    """How many pairs it has under an even load."""
+    most: int
+    """How many it can have."""
 
 
 class Tiles(NamedTuple):
@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
 
     rows: int
     experts: int
-    used: Array
+    used: Array | int
     """How many entries of `starts` and `first_experts` are tiles."""
     starts: Int[Array, "most"]
     first_experts: Int[Array, "most"]
@@ -35,11 +35,21 @@ class Tiles(NamedTuple):
 Tiling = Callable[[Load], list[Tiles]]
 
 
-def across_experts(load: Load) -> list[Tiles]:
-    """Make tiles that span all experts, for a device with a ragged product. An even load needs one."""
-    rows = round_size(load.pairs, load.devices)
-    starts = jnp.arange(0, load.pairs, rows)
-    return [Tiles(rows, len(load.ends), (starts < load.ends[-1]).sum(), starts, jnp.zeros_like(starts))]
+def across_experts(block: int, load: Load) -> list[Tiles]:
+    """Make tiles of whole blocks that span all experts, for a grouped product.
+
+    The first holds an even load and always runs, so it needs no loop. Smaller ones take what is left.
+    """
+    first, further = (rows + -rows % block for rows in grouped_tile_sizes(load.even, load.most))
+
+    def listed(rows: int, used: Array | int, starts: Array) -> Tiles:
+        return Tiles(rows, len(load.ends), used, starts, jnp.zeros_like(starts))
+
+    tiles = [listed(first, 1, jnp.zeros(1, int))]
+    if first < load.most:
+        starts = jnp.arange(first, load.most, further)
+        tiles.append(listed(further, (starts < load.ends[-1]).sum(), starts))
+    return tiles
 
 
 def by_expert(platform: str, load: Load) -> list[Tiles]:
@@ -48,7 +58,7 @@ def by_expert(platform: str, load: Load) -> list[Tiles]:
     An expert's pairs fill tiles of the largest size, and the rest goes into the smallest tile that holds it.
     """
     experts = len(load.ends)
-    sizes = tile_sizes(load.pairs, load.devices * experts, platform)
+    sizes = tile_sizes(load.even, experts, platform)
     step, largest = sizes[0], sizes[-1]
     pairs = jnp.diff(load.ends, prepend=0)
     full_tiles, rest = jnp.divmod(pairs + -pairs % step, largest)
@@ -62,9 +72,4 @@ def by_expert(platform: str, load: Load) -> list[Tiles]:
 
     starts = load.ends - pairs
     smaller = [listed(rows, (rest == rows).astype(int), starts + full_tiles * largest, experts) for rows in sizes[:-1]]
-    return [listed(largest, full_tiles, starts, load.pairs // largest + experts), *smaller]
-
-
-def tiling_for(platform: str) -> Tiling:
-    """Choose the tiling. Outside a TPU, XLA's ragged product would multiply every row with every expert."""
-    return across_experts if platform == "tpu" else partial(by_expert, platform)
+    return [listed(largest, full_tiles, starts, load.most // largest + experts), *smaller]

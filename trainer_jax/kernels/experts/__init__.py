@@ -1,0 +1,1 @@
+"""Runs each token through its chosen experts, on the devices that hold them."""
