@@ -178,8 +178,8 @@ class TrainerSettings(Section):
     "matmuls", "attention" and "full" that fits."""
 
     fused_attention: bool = True
-    """Use an attention kernel that skips masked blocks. On GPUs and TPUs it is first checked against the plain
-    formula."""
+    """Use an attention kernel that skips masked blocks. On GPUs and TPUs it is the fastest candidate that matches
+    the plain formula."""
 
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""

@@ -43,6 +43,7 @@ class Info(BaseModel):
     adapter: Adapter | None = None  # It is set if `params/` holds only a LoRA adapter.
     has_digests: bool = False  # Saving sets it, so that lost digests are not taken for an old checkpoint without any.
     optimizer: str = "adamw"  # The `trainer.optimizer` whose state is stored. Muon stores no `nu` for its matrices.
+    kernels: dict[str, str] = {}  # The kernel that the run chose for each job, which it keeps when it resumes.
 
 
 class _FilesHandler(ocp.CheckpointHandler):

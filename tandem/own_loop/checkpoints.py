@@ -17,11 +17,18 @@ from tandem.records.resuming import check_same_model
 from tandem.training.recipe import checkpoint_info
 
 
-def save_checkpoint(folder: Path, config: RunConfig, model: CheckedModel, step: int, state: Mapping[str, Any]) -> None:
+def save_checkpoint(
+    folder: Path,
+    config: RunConfig,
+    model: CheckedModel,
+    step: int,
+    state: Mapping[str, Any],
+    kernels: Mapping[str, str],
+) -> None:
     """Write an engine's `state` as a checkpoint, which appears only once it is complete."""
     others = untrained.as_trees(model.untrained)
     with atomic_folder(folder) as path:
-        save(path, checkpoint_info(config, model, step), model.files, {**state, **others})
+        save(path, checkpoint_info(config, model, step, kernels), model.files, {**state, **others})
 
 
 def open_checkpoint(path: str | PathLike[str], model: CheckedModel) -> Checkpoint:

@@ -193,7 +193,8 @@ class Trainer:
         self._check_usable()
         folder = inputs.new_folder(path)
         self._claim_devices()
-        save_checkpoint(folder, self._config, self._model, self.step, self._engines.policy.state)
+        engines = self._engines
+        save_checkpoint(folder, self._config, self._model, self.step, engines.policy.state, engines.plan.kernels)
         return folder
 
     def export(self, path: str | PathLike[str], merge: bool | None = None) -> Path:

@@ -149,7 +149,8 @@ class DistributedTrainer:
         """Start writing the checkpoint of `step`. It stores `cursor_and_record` under the key `experience`."""
         if self.held_step != step:
             raise UserError(f"The trainer no longer holds the weights of step {step}.")
-        info = checkpoint_info(self._config, self._model, step).model_copy(update={"experience": cursor_and_record})
+        info = checkpoint_info(self._config, self._model, step, self._trainer.plan.kernels)
+        info = info.model_copy(update={"experience": cursor_and_record})
         policy, *others = self._trainer.trained_engines
         policy.save(self._saver, info, self._model.files, also=others)
 

@@ -1,7 +1,7 @@
 """Turns a run's settings into what the trainer needs, with the user's loss and advantage loaded."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,9 @@ def make_recipe(
     )
 
 
-def checkpoint_info(config: RunConfig, model: CheckedModel, step: int) -> Info:
+def checkpoint_info(
+    config: RunConfig, model: CheckedModel, step: int, kernels: Mapping[str, str] | None = None
+) -> Info:
     """Return the record of a checkpoint of `step`, without the position in the data."""
     dtypes = model.trained_folder.source_dtypes()
     if config.weights.dtype == "float32":  # An export in 16 bits would not be the policy that was trained.
@@ -103,4 +105,5 @@ def checkpoint_info(config: RunConfig, model: CheckedModel, step: int) -> Info:
         source=model.fingerprint,
         adapter=model.adapter,
         optimizer=config.trainer.optimizer,
+        kernels=dict(kernels or {}),
     )

@@ -15,8 +15,7 @@ from jax import Array
 from bridge.models.architecture import Architecture
 from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import Kernel, Row, blockwise
-from trainer_jax.kernels.choice import choosing
-from trainer_jax.kernels.choice.choosing import Choice
+from trainer_jax.kernels.choice.choosing import Choice, choose
 from trainer_jax.kernels.choice.rows import checked_rows, timed_rows
 from trainer_jax.kernels.choice.trial import Trial, relative_error
 from trainer_jax.kernels.dtypes import with_exact_products
@@ -199,14 +198,8 @@ def choose_attention(trial: AttentionTrial, stored: str | None = None) -> Choice
         if stored not in (None, TILED.name):
             log.warning("This run used %s, but a CPU uses %s.", stored, TILED.name)
         return Choice(TILED, [])  # It is ordinary JAX, so it needs no trial.
-    choice = choosing.choose(trial, stored, caches=not trial.given, rehearses=False if trial.given else None)
+    choice = choose(trial, stored, caches=not trial.given, rehearses=False if trial.given else None)
     if choice.kernel is None:
         reasons = "; ".join(choice.problems)
         log.warning("Using plain attention, which is slower and needs more memory, since %s.", reasons)
     return choice
-
-
-def choose(kernels: Sequence[Kernel], mesh: Any, model: Architecture, dtype: str) -> Choice[Kernel]:
-    """Choose among these kernels for a mesh."""
-    trial = AttentionTrial.of(model, MeshShape(**mesh.shape), dtype, given=kernels)
-    return choose_attention(trial) if kernels else Choice(None, [])

@@ -81,7 +81,7 @@ class Trainer:
             algorithm.extra_state,
             precision,
             frozen_dtype,
-            recipe.devices,
+            recipe.devices._replace(stored_kernels=resume_from.info.kernels if resume_from else {}),
         )
 
         temperature = 1.0 if algorithm.is_supervised else recipe.temperature

@@ -8,8 +8,11 @@ from dataclasses import replace
 
 import pytest
 
+from bridge.checkpoint.format import Checkpoint
+from tests.support.own_loop import small_trainer
 from tests.support.processes import free_address
 from tests.support.trials import CHECKED, ScriptedTrial
+from trainer_jax.kernels.attention import blockwise
 from trainer_jax.kernels.choice import choosing
 from trainer_jax.kernels.choice.choosing import choose
 from trainer_jax.kernels.choice.rehearsal import crash_in_rehearsal
@@ -95,6 +98,19 @@ def test_a_candidate_that_crashes_its_process_is_rejected_and_the_run_goes_on():
 def test_a_rehearsal_blames_a_candidate_neither_for_an_exception_nor_for_a_device_that_it_cannot_open():
     assert crash_in_rehearsal(TRIAL, "raising") is None
     assert crash_in_rehearsal(replace(TRIAL, platform="tpu", names=("crashing",)), "crashing") is None
+
+
+@pytest.mark.slow
+def test_a_saved_trainer_resumes_with_its_kernel_and_plans_that_kernels_memory(tiny, make_trainer, tmp_path):
+    with small_trainer(tiny()) as trainer:
+        checkpoint = Checkpoint(trainer.save(tmp_path / "saved"))
+    assert checkpoint.info.kernels == {"attention": "tiled attention"}
+    kernels = [blockwise(8)._replace(name="fast"), blockwise(8)._replace(name="tiled attention", scratch_arrays=1000)]
+    resumed = make_trainer(options={"kernels": kernels}, resume_from=checkpoint).plan
+    assert (resumed.runtime.kernel, resumed.kernels) == (kernels[1], checkpoint.info.kernels)
+    budgets = resumed.budget, resumed.budget._replace(scratch_arrays=0)
+    with_scratch, without = (sum(each.activations(128, "full").values()) for each in budgets)
+    assert with_scratch > 2 * without
 
 
 TWO_HOSTS = """
