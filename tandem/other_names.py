@@ -72,6 +72,7 @@ OTHER_NAMES = {
     "trainer.keep_checkpoints": "save_total_limit max_actor_ckpt_to_keep",
     "trainer.mesh.context": "context_parallel_size ulysses_sequence_parallel_size model.cp",
     "trainer.mesh.expert": "expert_model_parallel_size model.ep",
+    "trainer.mesh.pipeline": "pipeline_model_parallel_size",
     "trainer.mesh.tensor": "tensor_model_parallel_size",
     "trainer.hosts.count": "nnodes actor_num_nodes num_train_nodes",
     "lora.rank": "lora_rank lora_r lora.r",

@@ -20,6 +20,7 @@ from tandem.inputs.model import read_model
 from tandem.records.resuming import check_same_model
 from tests.support import models
 from tests.support.processes import Command, free_address, read_lines
+from tests.support.tiers import repeat
 
 pytestmark = pytest.mark.slow
 
@@ -172,9 +173,10 @@ def test_two_processes_train_as_one_does_and_each_serves_its_own_tensors(start, 
         )
 
 
-def test_two_processes_publish_only_their_changes_and_end_on_the_checkpoints_bits(start, tmp_path):
+@pytest.mark.parametrize("mesh", ["", repeat("--trainer.mesh.pipeline 2")])
+def test_two_processes_publish_only_their_changes_and_end_on_the_checkpoints_bits(start, tmp_path, mesh):
     flags = ["--trainer.hosts.count", 2, "--trainer.hosts.coordinator", free_address(), "--weights.folder", "sync"]
-    flags += ["--trainer.learning-rate", 1e-6, "--trainer.steps", 3]
+    flags += ["--trainer.learning-rate", 1e-6, "--trainer.steps", 3, *mesh.split()]
     with (
         start(tmp_path, *flags, devices=1) as first,
         start(tmp_path, *flags, "--trainer.hosts.index", 1, log="log-1", devices=1) as second,
