@@ -1,5 +1,6 @@
 """The forward pass of Gated DeltaNet."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from trainer_jax.model.linear import Hidden, Linear, RMSNorm
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
 from trainer_jax.parallel.mesh import MeshShape
-from trainer_jax.parallel.sharding import laid_out
+from trainer_jax.parallel.sharding import laid_out, sharding
 
 ByHead = Float[Array, "rows tokens key_heads features"]
 
@@ -51,6 +52,16 @@ def _convolved(x: ByHead, taps: Float[Array, "features 1 taps"], earlier: list[A
 
 def _unit_length(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
+
+
+def _rule_on_devices(mesh: Mesh, heads: str) -> Callable[..., Array]:
+    """Return `gated_delta_rule` such that each device runs it on its own row, and its part of the axis `heads`.
+
+    Left to itself, XLA would split the chunks along the context axis, and exchange them all in each step of the scan.
+    """
+    of_chunks, by_head = sharding(mesh, None, "batch").spec, sharding(mesh, "batch", None, heads).spec
+    specs = of_chunks, *[by_head] * 5
+    return jax.shard_map(gated_delta_rule, mesh=mesh, in_specs=specs, out_specs=by_head, check_vma=False)
 
 
 class GatedDelta(nnx.Module):
@@ -88,13 +99,14 @@ class GatedDelta(nnx.Module):
             _convolved(each, own, sequences.earlier) for each, own in zip((query, key, value), taps, strict=True)
         )
         b, a = (jax.lax.collapse(each, 2) for each in (b, a))
-        output = gated_delta_rule(
+        log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(a + self.decay_bias[...])
+        output = _rule_on_devices(mesh, heads)(
             sequences.chunks,
-            query=_unit_length(query) * spec.linear_key_head_dim**-0.5,
-            key=_unit_length(key),
-            value=value.reshape(*a.shape, -1),
-            log_decay=-jnp.exp(self.log_rate[...]) * jax.nn.softplus(a + self.decay_bias[...]),
-            strength=jax.nn.sigmoid(b),
+            _unit_length(query) * spec.linear_key_head_dim**-0.5,
+            _unit_length(key),
+            value.reshape(*a.shape, -1),
+            log_decay,
+            jax.nn.sigmoid(b),
         )
         output = laid_out(output.astype(x.dtype), mesh, "batch", "tokens", "heads")
         gated = self.norm(output) * jax.nn.silu(z.reshape(output.shape).astype(jnp.float32))
