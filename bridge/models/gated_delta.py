@@ -8,6 +8,8 @@ from bridge.models.layer_kind import Footprint, LayerParameter, Mixer, Workload,
 
 # The trainer computes the recurrence for this many tokens at a time.
 CHUNK = 64
+# The backward pass adds gradients and copies in other layouts, about this many times the recurrence's own arrays.
+BACKWARD_COPIES = 3
 
 
 class GatedDeltaNet(Mixer, frozen=True):
@@ -81,11 +83,14 @@ class GatedDeltaNet(Mixer, frozen=True):
         values = self.value_features // work.tensor_devices
         heads = self.linear_num_value_heads // work.tensor_devices
         states = 2 * self.state_size // work.tensor_devices // CHUNK
+        # A device takes the whole row for a part of the heads. If those do not divide, it takes the row for them all.
+        divides = self.linear_num_key_heads % (work.tensor_devices * work.context_devices) == 0
+        tokens = work.tokens if divides else work.context_devices * work.tokens
         # For each token, in float32: the rule's inputs and outputs, its chunk's matrices, and a share of two states.
-        recurrence = 4 * work.tokens * (2 * convolved + 3 * values + 4 * heads * CHUNK + states)
+        recurrence = 4 * tokens * (2 * convolved + 3 * values + 4 * heads * CHUNK + states)
         weights_and_gradients = work.hidden_size * (convolved + 2 * values) * (work.itemsize + 4)
         return Footprint(
             products=work.tokens * work.itemsize * (convolved + values + work.hidden_size),
             other_activations=recurrence,
-            temporary=recurrence + weights_and_gradients,  # Those arrays have gradients too.
+            temporary=BACKWARD_COPIES * recurrence + weights_and_gradients,
         )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from bridge.models.architecture import Architecture
 from bridge.models.names import adapter_parameters, model_parameters
 from trainer_jax.engine.memory import GIB, ITEMSIZE, MARGIN, Budget, ExtraState, state_memory
+from trainer_jax.kernels.block_sizes import CUDNN_SCRATCH_ARRAYS
 from trainer_jax.packing import row_width
 from trainer_jax.parallel.mesh import LEAST_WIDTH, MeshShape, complete_mesh, dividing_shapes
 from trainer_jax.parallel.traffic import Traffic, TrafficModel
@@ -69,7 +70,10 @@ class Job(NamedTuple):
 
     def budget(self, mesh: MeshShape, platform: str, room: int) -> Budget:
         fused = self.settings.fused_attention
-        return Budget(self.model, mesh, self.settings, room, platform, fused, self.dtype, self.top_k)
+        budget = Budget(self.model, mesh, self.settings, room, platform, fused, self.dtype, self.top_k)
+        # The kernel is chosen after the mesh, so there must be room for the one that needs the most.
+        may_use_cudnn = fused and platform == "gpu" and self.dtype == "bfloat16"
+        return budget._replace(scratch_arrays=CUDNN_SCRATCH_ARRAYS if may_use_cudnn else 0)
 
     @property
     def least_width(self) -> int:

@@ -2,6 +2,9 @@
 
 # Plain attention holds the scores of at most this many pairs of a query and a key, for each head.
 MAX_SCORES = 2048**2
+# cuDNN's backward pass holds this many arrays of the queries' size: copies of five inputs, three results, its workspace
+# and float32 sums.
+CUDNN_SCRATCH_ARRAYS = 16
 
 
 def head_chunk(tokens: int) -> int:

@@ -41,11 +41,18 @@ class _Collective(NamedTuple):
 
 
 def _of_weight(parameter: Parameter, mesh: MeshShape, itemsize: int, is_trained: bool) -> Iterator[_Collective]:
-    """A weight is gathered for both passes. Its gradient is summed in float32, over its shards and then replicas."""
+    """A weight is gathered for both passes, and its gradient is summed in float32."""
     shard = math.prod(parameter.shape) / mesh.parts(*parameter.axes)
-    for axis in set(parameter.axes).intersection(GATHERED):
-        yield _Collective(MESH_AXES[axis], shard * mesh.parts(axis) * (2 * itemsize + 4 * is_trained))
-    if is_trained:
+    gathered = [axis for axis in parameter.axes if axis in GATHERED]
+    shards = [mesh_axis for axis in gathered for mesh_axis in MESH_AXES[axis]]
+    whole = shard * mesh.parts(*gathered)
+    yield _Collective(shards, 2 * itemsize * whole)
+    if not is_trained:
+        return
+    if mesh.data > 1 and "embed" in gathered:  # XLA then gives every device the whole sum, and each cuts out its shard.
+        yield _Collective(["data", *shards], 2 * 4 * whole)
+    else:
+        yield _Collective(shards, 4 * whole)
         yield _Collective(["data"], 2 * 4 * shard)
 
 

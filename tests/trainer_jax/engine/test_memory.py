@@ -10,6 +10,7 @@ from benchmarks.shapes import PUBLISHED
 from bridge.errors import UserError
 from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
+from bridge.models.layer_kind import Workload
 from bridge.models.names import model_parameters
 from tests.support.tiers import repeat
 from trainer_jax.engine.memory import GIB, Budget, ExtraState, state_memory
@@ -194,6 +195,19 @@ def test_on_a_cpu_only_a_mixtures_rows_widen_with_its_sparsity():
 
     assert [width("Qwen3-30B-A3B", num_experts=count) for count in (8, 24, 128)] == [1024, 2048, 4096]
     assert width("Qwen3-30B-A3B", room=1) == width("Qwen3-8B") == 1024
+
+
+def test_a_recurrence_whose_heads_do_not_divide_is_planned_for_the_whole_row():
+    mixer = read_architecture(PUBLISHED["Qwen3.5-0.8B"]).layers[0].mixer  # It has 16 key heads.
+
+    def recurrence(tokens, tensor=1, context=1):
+        work = Workload(tokens // context, 1024, 2, tensor, 1, 0, False, context_devices=context)
+        return mixer.footprint(work).other_activations
+
+    whole = recurrence(65536)
+    assert recurrence(65536, tensor=2, context=8) == whole / 16
+    assert recurrence(65536, tensor=2, context=16) == whole / 2
+    assert recurrence(65536, context=32) == whole
 
 
 def test_a_containers_limit_bounds_the_memory_of_cpu_devices(tmp_path, monkeypatch):

@@ -41,16 +41,17 @@ def axes(shape):
     [
         ("Qwen3-0.6B", 1, 4096, {}, {}),
         ("Qwen3-0.6B", 8, 131072, {}, {"fsdp": 8}),
-        ("Qwen3-0.6B", 64, 4096, {}, {"data": 8, "fsdp": 8}),
+        ("Qwen3-0.6B", 64, 4096, {}, {"fsdp": 64}),
         ("Qwen3-8B", 8, 32768, {}, {"fsdp": 8}),
-        ("Qwen3-8B", 8, 131072, {}, {"fsdp": 4, "context": 2}),
-        ("Qwen3-8B", 8, 4096, {"tokens_per_microbatch": 131072}, {"fsdp": 4, "context": 2}),
-        ("Qwen3-8B", 16, 4096, {}, {"data": 2, "fsdp": 8}),
+        ("Qwen3-8B", 8, 131072, {}, {"fsdp": 2, "context": 4}),
+        ("Qwen3-8B", 8, 4096, {"tokens_per_microbatch": 131072}, {"fsdp": 2, "context": 4}),
+        ("Qwen3-8B", 16, 4096, {}, {"fsdp": 16}),
+        ("Qwen3-8B", 16, 4096, {"rank": 16}, {"data": 2, "fsdp": 8}),
         ("Qwen3-32B", 16, 4096, {}, {"fsdp": 16}),
         ("Qwen3-32B", 16, 131072, {}, {"fsdp": 2, "context": 8}),
         ("Llama-3-70B", 64, 4096, {}, {"fsdp": 64}),
         ("Llama-3-70B", 64, 4096, {"rank": 16}, {"data": 8, "fsdp": 8}),
-        ("Llama-3-70B", 64, 131072, {}, {"fsdp": 8, "context": 8}),
+        ("Llama-3-70B", 64, 32768, {}, {"fsdp": 32, "context": 2}),
         ("Qwen3-30B-A3B", 16, 4096, {}, {"fsdp": 2, "expert": 8}),
         ("Qwen3-30B-A3B", 64, 131072, {}, {"fsdp": 8, "context": 2, "expert": 4}),
         ("60 experts", 16, 4096, {"rank": 16}, {"data": 2, "fsdp": 2, "expert": 4}),
@@ -66,7 +67,7 @@ def test_h100s_shard_the_state_and_split_rows_only_as_far_as_memory_needs(name, 
 
 
 def test_the_same_devices_in_one_host_keep_no_replicas():
-    assert axes(choose_mesh(job_of("Qwen3-8B"), devices_of(16, hosts=1)).shape) == {"fsdp": 16}
+    assert axes(choose_mesh(job_of("Qwen3-8B", rank=16), devices_of(16, hosts=1)).shape) == {"fsdp": 16}
 
 
 def test_only_replicas_span_tpu_slices():
@@ -95,7 +96,7 @@ def test_the_reasons_name_the_mesh_that_did_not_fit_and_say_if_none_does():
     reasons = " ".join(choose_mesh(job_of("Qwen3-8B", 131072), devices_of(8)).reasons)
     assert "up to 131072 tokens, on 8 devices with 72.7 GiB" in reasons
     assert "The usual mesh, { data = 1, fsdp = 8, context = 1, tensor = 1 }, would need" in reasons
-    assert "The tokens of each row are split over 2 devices." in reasons
+    assert "The tokens of each row are split over 4 devices." in reasons
     assert "No mesh fits" in " ".join(choose_mesh(job_of("Llama-3-70B"), devices_of(2)).reasons)
 
 
