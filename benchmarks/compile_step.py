@@ -8,6 +8,7 @@ import argparse
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -17,6 +18,7 @@ from benchmarks.shapes import PUBLISHED
 from bridge.models.architecture import read_architecture
 from trainer_jax.engine.engine import Engine
 from trainer_jax.engine.memory import GIB, Budget, platform_of, state_memory, usual_capacity
+from trainer_jax.kernels.experts.grouped import expert_kernels_for
 from trainer_jax.kernels.selection import kernels_for
 from trainer_jax.model.precision import Precision
 from trainer_jax.model.scans import REMAT
@@ -85,7 +87,9 @@ def trace(case: str, mesh, **changes):
     room = usual_capacity(accelerator) - sum(state.values())
     budget = Budget(model, MeshShape(**mesh.shape), settings, room, platform, fused=True)
     precision = Precision("bfloat16", "bfloat16")
-    runtime = Runtime(mesh, precision, platform, kernels_for(platform)[0], budget.remat, budget.unrolls)
+    of_experts = expert_kernels_for(platform, "bfloat16", getattr(mesh.devices.flat[0], "compute_capability", None))
+    expert_kernel = of_experts[0] if settings.grouped_experts else None
+    runtime = Runtime(mesh, precision, platform, kernels_for(platform)[0], budget.remat, budget.unrolls, expert_kernel)
     engine = Engine(StagedModel(model, runtime, EVERYTHING), budget)
     width = row_width(longest - 1, budget.width())
     shape = batch_rows(mesh), width
@@ -102,10 +106,12 @@ def trace(case: str, mesh, **changes):
     return engine.trace_gradient(losses.policy_loss(algorithm), batch), plan, width, remat
 
 
-def compile_case(case: str, remat: str, row: int | None) -> tuple[str, int]:
+def compile_case(case: str, remat: str, row: int | None, grouped: bool) -> tuple[str, int]:
     """Compile a case and print its memory. Return its optimized HLO and the width of its rows."""
     began, mesh = time.monotonic(), arrange(MeshShape(*CASES[case][3]), described_devices(case))
-    traced, plan, width, remat = trace(case, mesh, remat=remat, tokens_per_microbatch=row)
+    # A Mosaic GPU kernel asks the default device for its number of cores.
+    with mock.patch("jax.devices", return_value=list(mesh.devices.flat)):
+        traced, plan, width, remat = trace(case, mesh, remat=remat, tokens_per_microbatch=row, grouped_experts=grouped)
     program = traced.lower().compile()
     used = program.memory_analysis()
     step = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
@@ -120,6 +126,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--remat", default="auto", choices=["auto", *REMAT])
     parser.add_argument("--row", type=int, help="the width of rows, in place of the one that the memory plan chooses")
+    parser.add_argument("--plain-experts", action="store_true", help="compile as with trainer.grouped_experts = false")
     parser.add_argument("--largest", type=int, default=0, metavar="N", help="list the N largest sources of traffic")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write each case's optimized HLO to CASE.hlo there")
     parser.add_argument("--hlo", type=Path, metavar="FILE", help="count this optimized HLO, and compile nothing")
@@ -130,7 +137,10 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     for case in flags.cases:
         name, accelerator, _, mesh, _ = CASES[case]
-        hlo, width = (flags.hlo.read_text(), flags.row) if flags.hlo else compile_case(case, flags.remat, flags.row)
+        if flags.hlo:
+            hlo, width = flags.hlo.read_text(), flags.row
+        else:
+            hlo, width = compile_case(case, flags.remat, flags.row, not flags.plain_experts)
         if flags.save:
             flags.save.mkdir(parents=True, exist_ok=True)
             (flags.save / f"{case}.hlo").write_text(hlo)

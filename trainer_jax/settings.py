@@ -181,6 +181,10 @@ class TrainerSettings(Section):
     """Use an attention kernel that skips masked blocks. On GPUs and TPUs it is the fastest candidate that matches
     the plain formula."""
 
+    grouped_experts: bool = True
+    """Multiply a mixture's experts in a grouped kernel, if the device has one that passes its check and is faster than
+    plain products."""
+
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
 

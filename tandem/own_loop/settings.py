@@ -22,7 +22,7 @@ PARTLY_READ = {
     "servers server_timeout publish_only",
     "algorithm": "clip_low clip_high max_ratio max_shift kl_weight kl_estimator entropy_weight",
     "trainer": "optimizer learning_rate adam_beta1 adam_beta2 adam_epsilon muon_momentum weight_decay max_grad_norm "
-    "tokens_per_microbatch remat fused_attention freeze_router offload_optimizer mesh",
+    "tokens_per_microbatch remat fused_attention grouped_experts freeze_router offload_optimizer mesh",
 }
 READ = (*WHOLLY_READ, *(f"{section}.{name}" for section, names in PARTLY_READ.items() for name in names.split()))
 
