@@ -154,6 +154,8 @@ def _mix_backward(kernel: ExpertKernel, frozen: bool, inputs: tuple[Any, ...], d
             d_x, d_gates, d_shards = sums
             _, backward = jax.vjp(tile.mlp, *tile.inputs(all_x, all_gates, cast))
             of_x, of_gates, of_shards = backward(take_rows(all_d_y, tile.tokens))
+            # Without the barrier, XLA sums each gate's gradient inside the scatter, and reads the activations again.
+            of_gates = jax.lax.optimization_barrier(of_gates)
             d_shards = None if frozen else jax.tree.map(tile.add_part, d_shards, of_shards)
             return add_rows(d_x, tile.tokens, of_x), add_rows(d_gates, tile.pairs, of_gates), d_shards
 
