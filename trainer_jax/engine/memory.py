@@ -219,7 +219,7 @@ class Budget(NamedTuple):
             tensor_devices=self.mesh.tensor,
             expert_devices=self.mesh.expert,
             scores_per_head=0 if self.fused else query_block(tokens, width) * width,
-            ragged_products=self.platform == "tpu",
+            ragged_products=self.platform == "tpu" or (self.platform == "gpu" and self.settings.grouped_experts),
             context_devices=self.mesh.context,
         )
 

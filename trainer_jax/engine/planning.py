@@ -16,6 +16,7 @@ from trainer_jax.engine.compiling import share_cache
 from trainer_jax.engine.memory import ADVICE, Budget, ExtraState, state_memory
 from trainer_jax.engine.mesh_choice import Hardware, Job, choose_mesh
 from trainer_jax.kernels.attention import Kernel
+from trainer_jax.kernels.experts.trial import ExpertsTrial, choose_expert_kernel
 from trainer_jax.kernels.selection import AttentionTrial, choose_attention
 from trainer_jax.model.precision import Precision
 from trainer_jax.model.weights import Runtime
@@ -92,7 +93,12 @@ def plan_devices(
     if problems and not kernel:
         _check_plain_attention_fits(budget, longest, problems)
     widths = budget.widths(longest, longest_prompt) if options.compile_ahead else []
-    runtime = Runtime(mesh, precision, platform, kernel, budget.remat, budget.unrolls)
+    expert_kernel = None
+    if model.experts and settings.grouped_experts:
+        of_experts = ExpertsTrial.of(model.experts, model.hidden_size, shape, precision.compute, budget.width())
+        expert_kernel = choose_expert_kernel(of_experts, options.stored_kernels.get(of_experts.job))
+        kernels[of_experts.job] = expert_kernel.name
+    runtime = Runtime(mesh, precision, platform, kernel, budget.remat, budget.unrolls, expert_kernel)
     return DevicePlan(runtime, budget, widths, kernels)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bridge.models.architecture import Architecture
-from bridge.models.experts import Experts
+from bridge.models.experts import Experts, exchanged_tokens
 from bridge.models.layers import LayerSpec
 from bridge.models.names import Parameter
 from trainer_jax.parallel.mesh import MESH_AXES, MeshShape
@@ -67,8 +67,9 @@ def _of_layer(layer: LayerSpec, mesh: MeshShape, hidden_size: int) -> Iterator[_
     else:  # A recurrence trades tokens for heads and back, in both passes. Its four arrays are about a token's width.
         yield _Collective(["context"], 3 * 4 * hidden_size / mesh.tensor)
     if isinstance(layer.mlp, Experts):
-        # Tokens are gathered for both passes and their outputs scattered. The gradients of both travel too.
-        yield _Collective(["expert"], 5 * mesh.expert * hidden_size)
+        # Tokens are sent for both passes and their outputs returned. The gradients of both travel too.
+        share = exchanged_tokens(TOKENS, layer.mlp.per_token, mesh.expert) / TOKENS
+        yield _Collective(["expert"], 5 * share * mesh.expert * hidden_size)
 
 
 def _within_a_host(mesh: MeshShape, devices_per_host: int) -> dict[str, int]:

@@ -1,4 +1,5 @@
 import gc
+from collections import defaultdict
 
 import jax
 import numpy as np
@@ -178,6 +179,27 @@ def test_a_pipeline_is_planned_by_its_fullest_stage_with_its_microbatches_in_fli
     assert sum(state.values()) == pytest.approx(20 * (embedding + first * layer), rel=1e-4)
     needs = Budget(model, mesh, TrainerSettings(), 0, "gpu", True).activations(65536, "full")
     assert needs["activations kept for the backward pass"] == 2 * (first + 2) * 65536 * 1024 * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remat", ["matmuls", repeat("full")])
+def test_the_plan_for_stages_is_near_what_the_first_holds_and_saves(make_trainer, make_samples, model, remat):
+    trainer = make_trainer(mesh={"pipeline": 2, "fsdp": 2}, remat=remat, tokens_per_microbatch=1024)
+    state = state_memory(model, MeshShape(1, 2, 1, 1, pipeline=2), TrainerSettings(), LoraSettings(), ExtraState())
+    held = defaultdict(int)
+    for array in [*trainer.policy.params.values(), *trainer.policy.model.copies.values()]:
+        for shard in array.addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    assert max(held.values()) == pytest.approx(state["master weights"], rel=0.01)
+
+    items = trainer.prepare(scored_samples(make_samples()))
+    batch, _ = next(pack(items * 18, 2, 1024, items[0].columns))
+    assert batch.tokens.shape == (2, 1024)
+    first = trainer.policy._pipeline._stages[0]
+    saved = jax.tree.leaves(first._forward(*first._states, *first._receive(batch, None)))
+    in_flight = 2 * sum(array.addressable_shards[0].data.nbytes for array in saved)
+    planned = trainer.plan.budget._stage_activations(first.model.stage, 1024, remat, unrolled=False)
+    assert 0.7 < planned["activations kept for the backward pass"] / in_flight < 1.5
 
 
 def test_a_context_axis_widens_the_rows_so_that_each_device_has_as_many_tokens():

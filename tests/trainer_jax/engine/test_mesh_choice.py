@@ -53,10 +53,10 @@ def axes(shape):
         ("Llama-3-70B", 64, 4096, {"rank": 16}, {"data": 8, "fsdp": 8}),
         ("Llama-3-70B", 64, 32768, {}, {"fsdp": 32, "context": 2}),
         ("Qwen3-30B-A3B", 16, 4096, {}, {"fsdp": 2, "expert": 8}),
-        ("Qwen3-30B-A3B", 64, 131072, {}, {"fsdp": 8, "context": 2, "expert": 4}),
+        ("Qwen3-30B-A3B", 16, 131072, {}, {"context": 4, "expert": 4}),
         ("60 experts", 16, 4096, {"rank": 16}, {"data": 2, "fsdp": 2, "expert": 4}),
         ("Qwen3-235B-A22B", 64, 4096, {"offload_optimizer": True}, {"fsdp": 8, "expert": 8}),
-        repeat("Qwen3-235B-A22B", 64, 32768, {"offload_optimizer": True}, {"fsdp": 2, "context": 4, "expert": 8}),
+        repeat("Qwen3-235B-A22B", 64, 32768, {"offload_optimizer": True}, {"fsdp": 2, "context": 8, "expert": 4}),
     ],
 )
 def test_h100s_shard_the_state_and_split_rows_only_as_far_as_memory_needs(name, devices, longest, settings, expected):
