@@ -1,6 +1,7 @@
 """Attention by cuDNN, with a stand-in for its two calls. `tests/accelerator` runs the real ones."""
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from tests.support.cudnn import pretend_to_have_an_h100, stand_in_for_cudnn
 from tests.support.gradients import policy_gradient
 from tests.support.tiers import repeat
 from trainer_jax.kernels.attention import attention_for
-from trainer_jax.kernels.choice.rows import checked_rows
+from trainer_jax.kernels.choice.rows import checked_rows, packed_rows
 from trainer_jax.kernels.gpu.cudnn import cudnn
 from trainer_jax.kernels.gpu.pieces import cut, kinds_for
 from trainer_jax.kernels.selection import CHECKED_WIDTH, AttentionTrial, choose_attention
@@ -97,8 +98,9 @@ def test_the_checked_rows_use_every_shape_and_several_batches_of_one(window):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"sinks": True, "value_width": 12},
+        {"value_width": 12},
         repeat({"window": 16}),
+        repeat({"sinks": True, "key_heads": 1}),
         repeat({"key_width": 192, "value_width": 128, "scale": 0.07, "key_heads": 4}),
     ],
 )
@@ -124,6 +126,12 @@ def test_the_trainers_gradient_is_that_of_plain_attention(monkeypatch, make_trai
     assert fused.plan.runtime.kernel is kernel
     plain = make_trainer("qwen3", fused_attention=False)
     assert_same(*(policy_gradient(each, make_samples("qwen3")).gradient for each in (fused, plain)))
+
+
+def test_only_a_row_that_one_sequence_nearly_fills_is_computed_whole():
+    plan = jax.jit(partial(cudnn().plan, SPEC))
+    groups = [[(1, [100])], [(9, [85])], [(9, [70])], [(9, [85, 2])], [(1, [95]), (2, [2])]]
+    assert [bool(plan(*packed_rows(each, 100)).is_plain) for each in groups] == [True, True, False, False, False]
 
 
 def test_it_steps_aside_for_context_shards():

@@ -32,6 +32,7 @@ def checked_rows(width: int) -> list[Row]:
     long, medium, short = tokens(0.31, 0.09, 0.05)
     groups_by_row = [
         [(1, [width])],
+        [(short, tokens(0.89))],
         [(long, [*tokens(0.29, 0.2, 0.1, 0.04), 4, 3, 2, 1, 1])],
         [(short, tokens(0.55, 0.3, 0.03))],
         [(medium, tokens(0.05, 0.06)), (short, tokens(0.15)), (1, [1]), *[(3, [5, 2, 1])] * 5],

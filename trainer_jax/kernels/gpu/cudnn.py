@@ -28,6 +28,15 @@ NOTHING = -1e30
 UNEQUAL_WIDTHS = (192, 128)
 # The backward pass of a whole row holds copies of five inputs, three results, cuDNN's workspace and float32 sums.
 SCRATCH_ARRAYS = 16
+# A row whose only sequence fills this share of it needs no copies. It is computed whole, its padding included.
+PLAIN_SHARE = 0.9
+
+
+class Plan(NamedTuple):
+    pieces: list[Pieces]
+    is_alone: Array
+    is_plain: Array
+    """Whether the row is computed whole."""
 
 
 class Batch(NamedTuple):
@@ -81,6 +90,20 @@ class Batch(NamedTuple):
         return gradients
 
 
+class WholeRow(Batch):
+    """A row as one causal sequence."""
+
+    @classmethod
+    def of(cls, kind: Kind, tokens: int) -> Batch:
+        columns, lengths = jnp.arange(tokens)[None], jnp.full(1, tokens, jnp.int32)
+        return cls(kind, columns, columns, (lengths, lengths))
+
+    def of_queries(self, x: Array) -> Array:
+        return x[None]
+
+    of_keys = of_queries
+
+
 def _over_batches(kind: Kind, pieces: Pieces, add: Callable[[Batch, Sums], Sums], sums: Sums) -> Sums:
     """Update `sums` with each batch of these pieces."""
     tokens = len(pieces.queries.firsts)
@@ -99,8 +122,10 @@ def _over_batches(kind: Kind, pieces: Pieces, add: Callable[[Batch, Sums], Sums]
 
 
 def _forward(
-    spec: AttentionSpec, multiple: int, all_pieces: list[Pieces], query: Array, key: Array, value: Array, sinks: Array
+    spec: AttentionSpec, multiple: int, plan: Plan, query: Array, key: Array, value: Array, sinks: Array
 ) -> tuple[Array, Any]:
+    kinds = kinds_for(len(query), spec.window, multiple)
+
     def merge(is_first: bool, batch: Batch, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         output, log_total = sums
         part, log_part = batch.forward(spec.scale, query, key, value)
@@ -112,33 +137,50 @@ def _forward(
         output = output.at[batch.queries].set(merged.astype(output.dtype), mode="drop", unique_indices=True)
         return output, log_total.at[batch.queries].set(log_after, mode="drop", unique_indices=True)
 
-    # A sink is a first key whose value is zero.
-    sums = jnp.zeros((*query.shape[:2], value.shape[2]), query.dtype), jnp.broadcast_to(sinks, query.shape[:2])
-    for number, kind in enumerate(kinds_for(len(query), spec.window, multiple)):
-        sums = _over_batches(kind, all_pieces[number], partial(merge, number == 0), sums)
-    output, log_total = checkpoint_name(sums, RESIDUAL)
-    return output, (all_pieces, query, key, value, sinks, output, log_total)
+    def in_pieces() -> tuple[Array, Array]:
+        # A sink is a first key whose value is zero.
+        sums = jnp.zeros((*query.shape[:2], value.shape[2]), query.dtype), jnp.broadcast_to(sinks, query.shape[:2])
+        for number, kind in enumerate(kinds):
+            sums = _over_batches(kind, plan.pieces[number], partial(merge, number == 0), sums)
+        return sums
+
+    def whole() -> tuple[Array, Array]:
+        output, log_total = WholeRow.of(kinds[0], len(query)).forward(spec.scale, query, key, value)
+        return output[0], log_total[0]
+
+    results = in_pieces() if spec.sinks else jax.lax.cond(plan.is_plain, whole, in_pieces)
+    output, log_total = checkpoint_name(results, RESIDUAL)
+    return output, (plan, query, key, value, sinks, output, log_total)
 
 
 def _backward(spec: AttentionSpec, multiple: int, saved: Any, d_output: Array) -> tuple[Array | None, ...]:
-    all_pieces, query, key, value, sinks, output, log_total = saved
+    plan, query, key, value, sinks, output, log_total = saved
+    kinds = kinds_for(len(query), spec.window, multiple)
+    inputs = spec.scale, query, key, value, log_total, output, d_output
 
     def add(batch: Batch, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         d_query, d_key, d_value = sums
-        of_query, of_key, of_value = batch.backward(spec.scale, query, key, value, log_total, output, d_output)
+        of_query, of_key, of_value = batch.backward(*inputs)
         return (
             d_query.at[batch.queries].add(of_query, mode="drop", unique_indices=True),
             d_key.at[batch.keys].add(of_key.astype(jnp.float32), mode="drop"),
             d_value.at[batch.keys].add(of_value.astype(jnp.float32), mode="drop"),
         )
 
-    # A query is in at most three pieces. With a window, a prefix's key is in a piece for each response.
-    sums = jnp.zeros_like(query), jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32)
-    for kind, pieces in zip(kinds_for(len(query), spec.window, multiple), all_pieces, strict=True):
-        sums = _over_batches(kind, pieces, add, sums)
-    d_query, d_key, d_value = sums
+    def in_pieces() -> list[Array]:
+        # A query is in at most three pieces. With a window, a prefix's key is in a piece for each response.
+        sums = jnp.zeros_like(query), jnp.zeros(key.shape, jnp.float32), jnp.zeros(value.shape, jnp.float32)
+        for kind, pieces in zip(kinds, plan.pieces, strict=True):
+            sums = _over_batches(kind, pieces, add, sums)
+        return [each.astype(query.dtype) for each in sums]
+
+    def whole() -> list[Array]:
+        return [each[0] for each in WholeRow.of(kinds[0], len(query)).backward(*inputs)]
+
+    if not spec.sinks:
+        return None, *jax.lax.cond(plan.is_plain, whole, in_pieces), None
     d_sinks = -(jnp.exp(sinks - log_total) * (output.astype(jnp.float32) * d_output).sum(-1)).sum(0)
-    return None, d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks
+    return None, *in_pieces(), d_sinks
 
 
 _differentiable = jax.custom_vjp(lambda *inputs: _forward(*inputs)[0], nondiff_argnums=(0, 1))
@@ -157,21 +199,22 @@ def _attend_alone(spec: AttentionSpec, query: Array, key: Array, value: Array, s
 def cudnn(multiple: int = 128) -> Kernel:
     """Make the kernel. It pads pieces to multiples of `multiple` tokens."""
 
-    def plan(spec: AttentionSpec, row: Row) -> tuple[list[Pieces], Array]:
+    def plan(spec: AttentionSpec, row: Row) -> Plan:
         if len(row.columns) != len(row.ends):
             raise NotImplementedError("it needs whole rows, and trainer.mesh.context divides them")
-        return cut(row.ends, kinds_for(len(row.ends), spec.window, multiple))
+        pieces, is_alone = cut(row.ends, kinds_for(len(row.ends), spec.window, multiple))
+        has_one_piece = sum(each.bounds[-1] for each in pieces) == 1
+        return Plan(pieces, is_alone, has_one_piece & (row.ends[0] >= max(2, PLAIN_SHARE * len(row.ends))))
 
     def attend(
-        spec: AttentionSpec, plan: Any, query: Array, key: Array, value: Array, sinks: Array | None = None
+        spec: AttentionSpec, plan: Plan, query: Array, key: Array, value: Array, sinks: Array | None = None
     ) -> Array:
-        all_pieces, is_alone = plan
         inputs = [query, key, value]
         if (spec.key_width, spec.value_width) != UNEQUAL_WIDTHS:
             width = max(spec.key_width, spec.value_width)
             inputs = [pad_axis(each, -1, width + -width % 8) for each in inputs]
         logits = jnp.full(query.shape[1], NOTHING, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
-        output = _differentiable(spec, multiple, all_pieces, *inputs, logits)[..., : spec.value_width]
-        return jnp.where(is_alone[:, None, None], _attend_alone(spec, query, key, value, sinks), output)
+        output = _differentiable(spec, multiple, plan, *inputs, logits)[..., : spec.value_width]
+        return jnp.where(plan.is_alone[:, None, None], _attend_alone(spec, query, key, value, sinks), output)
 
     return Kernel("cuDNN attention", 1, plan, attend, scratch_arrays=SCRATCH_ARRAYS)
