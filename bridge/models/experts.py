@@ -170,8 +170,8 @@ class Experts(LayerKind, frozen=True):
             rows, experts_in_tile = grouped_tile_sizes(pairs, received * self.per_token)[0], experts
         else:
             rows, experts_in_tile = tile_sizes(pairs, experts, "gpu")[-1], 1  # A CPU's tiles are smaller.
-        # Each activation has a gradient too.
-        activations = rows * (4 * work.hidden_size + 6 * size)
+        # Each activation has a gradient too. The outputs themselves are not computed again.
+        activations = rows * (3 * work.hidden_size + 6 * size)
         weights = 3 * experts * size * work.hidden_size
         # A tile has a copy of its experts' weights, and their gradient.
         of_tile = 2 * 3 * experts_in_tile * size * work.hidden_size

@@ -73,7 +73,7 @@ def test_operations_are_those_that_torch_counts_but_for_the_hidden_half_of_atten
     ("case", "platform", "mesh", "calls"),
     [
         repeat("8b-v5e-16", "tpu", (1, 2, 2, 2), ["tpu_custom_call"]),
-        ("30b-a3b-v5p-32", "tpu", (1, 1, 2, 2, 2), ["tpu_custom_call", "ragged_dot"]),
+        ("30b-a3b-v5p-32", "tpu", (1, 1, 2, 2, 2), ["tpu_custom_call", "call @gmm", "call @tgmm"]),
         ("8b-h100-8", "cuda", (1, 2, 2, 2), ["triton"]),
     ],
 )

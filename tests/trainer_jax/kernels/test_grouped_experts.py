@@ -75,6 +75,18 @@ def test_clamped_experts_match_transformers(platform):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=2e-4)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("mesh", [(1, 2, 1, 1, 4), (1, 1, 1, 2, 4)])
+def test_an_all_to_all_beside_other_axes_drops_nothing_when_one_device_sends_all_to_another(mesh):
+    ours, inputs = mixing("tpu", 8, kind=experts.ClampedExperts, mesh=mesh)
+    one_device, _ = mixing("cpu", 8, kind=experts.ClampedExperts)
+    chosen = np.arange(96 * 2).reshape(inputs[1].shape) % 8
+    chosen[0] = [6, 7]
+    found, expected = (jax.tree.leaves(each(*inputs, chosen)) for each in (ours, one_device))
+    for array, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(array, wanted, rtol=1e-4, atol=2e-4)
+
+
 def test_what_a_ragged_product_leaves_past_its_last_group_reaches_no_result(monkeypatch):
     ragged_dot = jax.lax.ragged_dot
 

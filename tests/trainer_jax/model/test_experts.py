@@ -22,7 +22,9 @@ from tests.support.gradients import policy_gradient
 from tests.support.published import own_weights
 from tests.support.tiers import repeat
 from tests.support.transformer import as_in_transformers
+from trainer_jax.engine import planning
 from trainer_jax.engine.update_rules import Adam, Muon, update_rule
+from trainer_jax.kernels.experts.grouped import plain_kernel, ragged_dot
 from trainer_jax.settings import TrainerSettings
 
 MODEL, LAYERS, SPARSE, COUNT, PER_TOKEN = "qwen3-moe", 3, [0, 2], 8, 3
@@ -68,9 +70,30 @@ def test_replayed_experts_get_the_trainers_own_gates(tiny, trainer, make_samples
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
+def test_the_step_uses_the_kernel_that_was_chosen_for_the_experts(monkeypatch, trainer, make_trainer, make_samples):
+    matrices = []
+
+    def product(x, weight, sizes, inputs_first):
+        matrices.append(len(weight))
+        return ragged_dot(x, weight, sizes, inputs_first)
+
+    kernel = plain_kernel("tpu")._replace(product=product)
+    monkeypatch.setattr(planning, "choose_expert_kernel", lambda trial, stored: kernel)
+    samples = randomly_routed(make_samples(MODEL))
+    grouped = policy_gradient(make_trainer(MODEL, tokens_per_microbatch=512), samples)
+    assert set(matrices) == {COUNT}
+    assert_same(grouped.gradient, policy_gradient(trainer, samples).gradient)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "remat"),
-    [repeat({"fsdp": 1, "expert": 4}, "full"), ({"fsdp": 1, "expert": 2, "tensor": 2, "context": 2}, "none")],
+    [
+        repeat({"fsdp": 1, "expert": 4}, "full"),
+        repeat({"fsdp": 1, "expert": 8}, "matmuls"),
+        ({"fsdp": 1, "expert": 2, "tensor": 2, "context": 2}, "none"),
+    ],
 )
 def test_the_gradient_is_the_same_over_the_expert_axis(trainer, make_trainer, make_samples, mesh, remat):
     split = make_trainer(MODEL, mesh=mesh, remat=remat)
