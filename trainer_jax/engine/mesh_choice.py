@@ -205,8 +205,8 @@ def _describe_fit(chosen: _Candidate, needs: Needs, memory: int) -> str:
     if needs.with_margin > memory:
         problem = "fits such samples" if sum(needs) > memory else "leaves a safe margin"
         return f"No mesh {problem}. This one comes nearest, with {sum(needs) / GIB:.1f} GiB on each device."
-    fits = f"This one fits in {needs.with_margin / GIB:.1f} GiB with a margin"
-    return f"{fits}." if chosen.is_usual else f"{fits}, and has the least traffic of those that do."
+    fits = f"This one fits, needing at least {needs.with_margin / GIB:.1f} GiB with a margin"
+    return f"{fits}." if chosen.is_usual else f"{fits}. Of those that fit, it has the least traffic."
 
 
 def _describe_axes(chosen: _Candidate, hardware: Hardware) -> Iterator[str]:
