@@ -89,6 +89,7 @@ class Chaos:
         self.links = [stack.enter_context(Link(address)) for address in (*self.addresses, self.address)]
         write_project(folder, model)
         (folder / "reward.py").write_text(PLUGINS)
+        (folder / "hung").touch()
         self.servers = [self.serve(number) for number in range(2)]
         self.train()
 
@@ -250,11 +251,11 @@ def audit(folder, steps, real):
     return f"{steps} steps and {len(rows)} prompts, each once. The largest on-policy gap is {max(on_policy):.1e}."
 
 
-def endure(folder, model, faults, seed, real):
-    """Without `real`, the servers have a stand-in for vLLM."""
+def endure(folder, model, faults, seed, real, left_out=()):
+    """Without `real`, the servers have a stand-in for vLLM. The faults in `left_out` do not occur."""
     with ExitStack() as stack:
         chaos = Chaos(folder, model, seed, TANDEM if real else light_server.write_program(folder), stack)
-        kinds = [kind for kind in FAULTS if real or kind != "freeze_engine"]
+        kinds = [kind for kind in FAULTS if kind not in left_out and (real or kind != "freeze_engine")]
         kinds += chaos.random.choices(kinds, [FAULTS[kind] for kind in kinds], k=max(0, faults - len(kinds)))
         chaos.random.shuffle(kinds)
         chaos.progress()

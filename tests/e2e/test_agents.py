@@ -56,7 +56,7 @@ def assert_completes_as(reference, client, name, prompt):
     return choice
 
 
-@pytest.mark.parametrize("served", ["qwen3", repeat("folder"), "draining"], indirect=True)
+@pytest.mark.parametrize("served", ["qwen3", repeat("folder"), repeat("draining")], indirect=True)
 def test_four_chat_clients_run_through_ten_updates(served, publish, http):
     (client, name), done = connect(served, http), threading.Event()
 

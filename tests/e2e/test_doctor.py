@@ -9,13 +9,14 @@ import pytest
 from tests.e2e.conftest import TOKEN
 from tests.support.partial_install import TRAINER, without
 from tests.support.processes import Command
+from tests.support.tiers import repeat
 
 
 @pytest.mark.parametrize(
     ("hidden", "sides", "checks"),
     [
         ((), "The trainer and the server", ["training", "logprob gap", "weight update", "save and export"]),
-        (TRAINER, "The server alone", ["shared memory", "logprob gap", "weight update"]),
+        repeat(TRAINER, "The server alone", ["shared memory", "logprob gap", "weight update"]),
     ],
     ids=["both sides", "server alone"],
 )

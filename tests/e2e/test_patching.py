@@ -84,7 +84,7 @@ def check_a_seeded_sequence(served, weights, other, config, seed=0):
         publish_and_check(served, lambda weights: publish(weights, config=config), first, ["patched"])
 
 
-@pytest.mark.parametrize("name", ["llama", repeat("qwen3"), "folder", "draining"])
+@pytest.mark.parametrize("name", ["llama", repeat("qwen3"), repeat("folder"), "draining"])
 def test_after_any_sequence_of_patches_the_weights_are_those_of_a_cold_load(servers, name):
     served = servers(name)
     weights = weights_of(served.model, 30)

@@ -2,9 +2,10 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.e2e.conftest import FIRST_PROMPT, SERVERS, TOKEN, whole
+from tests.e2e.conftest import FIRST_PROMPT, TOKEN, whole
 from tests.support import models, rpcs
 from tests.support.models import weights_of
+from tests.support.tiers import repeat
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def llama(servers):
 
 
 # `test_experts.py` has the server in FP8, and `test_patching.py` the one in bfloat16.
-@pytest.mark.parametrize("name", [name for name in SERVERS if name not in ("fp8", "bfloat16")])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "folder", "adapting", "draining", repeat("gpt-oss")])
 def test_an_export_gives_the_logprobs_of_transformers_until_there_is_a_version(servers, name):
     served = servers(name)
     reply = served.first_reply

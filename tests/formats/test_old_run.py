@@ -18,7 +18,7 @@ def test_a_run_of_the_earlier_release_goes_on_with_its_optimizer_and_its_place_i
     run, flags = tmp_path / "run", ["--buffer.url", tmp_path / "steps.jsonl", "--rollout.max-staleness", 1]
     rollouts, metrics = contents(run / "rollouts"), (run / "metrics.jsonl").read_bytes()
 
-    train(tmp_path, *flags, "--server.count", 0, start_servers=True)
+    train(tmp_path, *flags, "--server.count", 0, start_servers=True, sharded=True)
 
     assert rollouts.items() < contents(run / "rollouts").items()
     assert (run / "metrics.jsonl").read_bytes().startswith(metrics)

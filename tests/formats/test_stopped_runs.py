@@ -33,7 +33,7 @@ class Project(NamedTuple):
 def project(request, tmp_path_factory):
     old = unpack(request.param, tmp_path_factory.mktemp("old"))
     new = unpack(request.param, tmp_path_factory.mktemp("new"))
-    train(new, "--trainer.save-every", 1, "--trainer.mesh.fsdp", 1, start_servers=True)
+    train(new, "--trainer.save-every", 1, start_servers=True)
     return Project(old, new)
 
 

@@ -66,8 +66,12 @@ def write_project(folder, model):
     return folder
 
 
-def train(folder, *flags, start_servers=False):
-    """Do what `tandem train` or `tandem run` does, but leave this process's environment and tuning as they are."""
+def train(folder, *flags, start_servers=False, sharded=False):
+    """Do what `tandem train` or `tandem run` does, but leave this process's environment and tuning as they are.
+
+    Unless the run is `sharded` over all devices, it has one. It is then several times as fast.
+    """
+    flags = flags if sharded else ("--trainer.mesh.fsdp", 1, *flags)
     args, settings = parse(["train", str(folder / "config.toml"), *map(str, flags)])
     config = load_config(args.CONFIG, settings)
     with mock.patch.dict(os.environ), mock.patch("tandem.commands.train.configure_process"):

@@ -18,9 +18,12 @@ from tests import chaos
 from tests.support import light_server
 from tests.support.local_runs import server_name
 from tests.support.processes import TANDEM, Command, free_address, read_lines, write_project
+from tests.support.tiers import repeat
 
 pytestmark = pytest.mark.slow
 
+# These restart the trainer. `test_resume.py`, `test_reward_workers.py` and `test_lost_work.py` each test some alone.
+TESTED_ALONE = ("kill_trainer", "hang_reward", "raise_in_hook", "damage_checkpoint")
 JUDGED = """
 async def judged(args, sample):
     prompt = args.tokenizers["judge"].encode(sample.response + " a")
@@ -48,8 +51,9 @@ def log(step, args, samples, metrics, seconds):
 """
 
 
-def test_a_short_chaos_run_has_every_step_and_prompt_once(tiny, tmp_path):
-    chaos.endure(tmp_path, tiny("qwen3"), 0, seed=0, real=False)
+@pytest.mark.parametrize("left_out", [TESTED_ALONE, repeat(())], ids=["some faults", "every fault"])
+def test_a_short_chaos_run_has_every_step_and_prompt_once(tiny, tmp_path, left_out):
+    chaos.endure(tmp_path, tiny("qwen3"), 0, seed=0, real=False, left_out=left_out)
 
 
 def process_of(command, name):

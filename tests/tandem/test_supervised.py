@@ -50,7 +50,7 @@ def project(tmp_path, tiny):
 def test_a_sharded_run_has_the_masks_losses_and_weights_of_trl(project, tiny):
     import datasets
 
-    train(project)
+    train(project, sharded=True)
     first, *steps = lines(project / "run" / "metrics.jsonl")
     settings = {"learning_rate": 1e-3, "max_steps": 3, "per_device_train_batch_size": 4}
     theirs = trl_trainer(str(tiny()), CHATS, project / "trl", **settings)

@@ -34,7 +34,7 @@ def config(tiny, tmp_path):
         "model": tiny(),
         "data": {"path": tmp_path / "tasks.jsonl", "label_key": ""},
         "rollout": {"prompts_per_step": 2, "n_samples_per_prompt": 2, "rollout_function_path": rollout_with(0.25)},
-        "trainer": {"steps": 2, "learning_rate": 1e-3, "tokens_per_microbatch": 64},
+        "trainer": {"steps": 2, "learning_rate": 1e-3, "tokens_per_microbatch": 64, "mesh": {"fsdp": 1}},
         "server_count": 0,
         "weights_listen": "127.0.0.1:0",
         "metrics_tensorboard": False,

@@ -18,6 +18,7 @@ from bridge.transfer.manifest import take_snapshot
 from tandem.config import RunConfig
 from tandem.inputs.model import read_model
 from tandem.records.resuming import check_same_model
+from tandem.training import host_checks
 from tests.support import models
 from tests.support.processes import Command, free_address, read_lines
 from tests.support.tiers import repeat
@@ -194,7 +195,7 @@ def test_two_processes_publish_only_their_changes_and_end_on_the_checkpoints_bit
     ("flags", "message"),
     [
         ("--trainer.learning-rate 0.5", "Process 1 has trainer.learning_rate = 0.5"),
-        ("--run-dir elsewhere", "Process 1 does not see the checkpoints of process 0"),
+        repeat("--run-dir elsewhere", "Process 1 does not see the checkpoints of process 0"),
     ],
 )
 def test_processes_that_cannot_work_together_both_end_and_say_why(start, tmp_path, flags, message):
@@ -203,6 +204,14 @@ def test_processes_that_cannot_work_together_both_end_and_say_why(start, tmp_pat
     with start(tmp_path, *hosts, devices=1) as first, start(tmp_path, *hosts, *other, log="log-1", devices=1) as second:
         assert message in first.finish(status=2)
         second.wait_for_no_survivors()
+
+
+def test_a_checkpoint_folder_that_another_process_does_not_see_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(host_checks, "SHARING_SECONDS", 1)
+    monkeypatch.setattr(host_checks.hosts, "gather", lambda sees_it: [sees_it, False])
+    with pytest.raises(UserError, match="Process 1 does not see the checkpoints of process 0"):
+        host_checks.check_shared_folder(str(tmp_path), "probe")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_folder_for_checkpoints_belongs_to_one_run(tmp_path):
