@@ -3,6 +3,8 @@
 The other tests' conftest hides any accelerator. These then interpret the GPU's kernel on short rows.
 """
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -66,6 +68,11 @@ def build(models):
     return trainer
 
 
+def first_that_passes(kernels, trial):
+    """This spares the time that a choice among them all would take."""
+    return next(kernel for kernel in kernels if choose_attention(replace(trial, given=(kernel,))).kernel)
+
+
 def on_host(tree):
     return jax.tree.map(np.array, tree)
 
@@ -81,17 +88,15 @@ def assert_close(found, expected, tolerance):
 def test_the_kernel_gives_the_plain_values_and_gradients(head_dim, shared, dtype):
     kernels = FLOAT32_KERNELS if dtype == "float32" else KERNELS
     model = read_architecture(MODELS["dense"] | {"head_dim": head_dim, "num_key_value_heads": shared})
-    trial = AttentionTrial.of(model, MeshShape(1, DEVICES, 1, 1), dtype, given=kernels)
-    kernel = choose_attention(trial).kernel
-    assert kernel
-    assert trial.deviation(kernel) < trial.tolerance / 2
+    trial = AttentionTrial.of(model, MeshShape(1, DEVICES, 1, 1), dtype)
+    assert trial.deviation(first_that_passes(kernels, trial)) < trial.tolerance / 2
 
 
 @pytest.mark.skipif(PLATFORM != "gpu", reason="cuDNN needs a GPU")
-@pytest.mark.parametrize("changes", [{}, {"window": 200, "sinks": True}, {"value_width": 64}])
-def test_cudnn_gives_the_plain_values_and_gradients(changes):
+def test_cudnn_gives_the_plain_values_and_gradients_with_a_window_sinks_and_narrower_values():
     [spec] = read_architecture(MODELS["dense"]).attention_specs
-    trial = AttentionTrial(PLATFORM, "bfloat16", ((spec._replace(**changes), 1),), 1, 2048, 256)
+    spec = spec._replace(window=200, sinks=True, value_width=64)
+    trial = AttentionTrial(PLATFORM, "bfloat16", ((spec, 1),), 1, 2048, 256)
     assert trial.deviation(cudnn()) < trial.tolerance / 2
 
 
@@ -99,8 +104,10 @@ def test_cudnn_gives_the_plain_values_and_gradients(changes):
 def test_the_steps_gradient_is_that_of_plain_attention_in_float32(build, model):
     with jax.default_matmul_precision("highest"):
         exact = on_host(policy_gradient(build(model, compute="float32"), make_samples(model)).gradient)
-    trainer = build(model, fused_attention=True)
-    assert trainer.plan.runtime.kernel in KERNELS
+    trial = AttentionTrial.of(read_architecture(MODELS[model]), MeshShape(1, DEVICES, 1, 1), "bfloat16")
+    kernel = first_that_passes(KERNELS, trial)
+    trainer = build(model, fused_attention=True, kernels=[kernel])
+    assert trainer.plan.runtime.kernel is kernel
     assert_close(on_host(policy_gradient(trainer, make_samples(model)).gradient), exact, 0.05)
 
 

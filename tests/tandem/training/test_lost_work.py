@@ -63,6 +63,7 @@ def test_a_run_that_fails_in_a_new_way_at_each_step_loses_none_and_ends_as_an_un
             train(project)
         info = Checkpoint(run / "checkpoints" / str(steps_in(run / "checkpoints")[-1])).info
         assert (info.step, info.experience["position"]["step"]) == (saved, saved)
+        assert info.kernels["attention"] == "tiled attention"
         assert [line["step"] for line in read_lines(run / "metrics.jsonl")] == list(range(saved + 1))
         assert not (run / "model").exists()
 

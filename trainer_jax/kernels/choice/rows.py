@@ -1,5 +1,6 @@
 """The packed rows on which attention kernels are checked and timed. The trainer's own packing makes them."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from trainer_jax.kernels.attention import Row
@@ -17,7 +18,7 @@ def packed_rows(groups: list[tuple[int, list[int]]], width: int) -> list[Row]:
         for length in lengths
     ]
     batches = pack(items, 1, width, multiple=width)
-    return [Row(batch.ends[0], batch.positions[0], np.arange(width, dtype=np.int32)) for batch, _ in batches]
+    return [Row(batch.ends[0], batch.positions[0], jnp.arange(width)) for batch, _ in batches]
 
 
 def checked_rows(width: int) -> list[Row]:

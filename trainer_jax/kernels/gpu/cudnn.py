@@ -18,6 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from bridge.models.layer_kind import AttentionSpec
 from trainer_jax.kernels.attention import RESIDUAL, Kernel, Row, pad_axis
+from trainer_jax.kernels.block_sizes import CUDNN_SCRATCH_ARRAYS
 from trainer_jax.kernels.gpu.pieces import Kind, Pieces, cut, kinds_for
 
 Sums = TypeVar("Sums")
@@ -26,8 +27,6 @@ Sums = TypeVar("Sums")
 NOTHING = -1e30
 # The only unequal widths of keys and values that cuDNN documents. Any others are padded to the larger one.
 UNEQUAL_WIDTHS = (192, 128)
-# The backward pass of a whole row holds copies of five inputs, three results, cuDNN's workspace and float32 sums.
-SCRATCH_ARRAYS = 16
 # A row whose only sequence fills this share of it needs no copies. It is computed whole, its padding included.
 PLAIN_SHARE = 0.9
 
@@ -217,4 +216,4 @@ def cudnn(multiple: int = 128) -> Kernel:
         output = _differentiable(spec, multiple, plan, *inputs, logits)[..., : spec.value_width]
         return jnp.where(plan.is_alone[:, None, None], _attend_alone(spec, query, key, value, sinks), output)
 
-    return Kernel("cuDNN attention", 1, plan, attend, scratch_arrays=SCRATCH_ARRAYS)
+    return Kernel("cuDNN attention", 1, plan, attend, scratch_arrays=CUDNN_SCRATCH_ARRAYS)

@@ -97,7 +97,8 @@ def _sorted(kind: Kind, is_piece: Array, queries: Spans, keys: Spans) -> Pieces:
     shape = jnp.where(is_piece, fits.argmax(0), len(kind.shapes))
     order = jnp.argsort(shape)
     bounds = (shape < jnp.arange(len(kind.shapes) + 1)[:, None]).sum(1)
-    return Pieces(*jax.tree.map(lambda x: x[order], (queries, keys)), bounds)
+    queries, keys = jax.tree.map(lambda x: x[order], (queries, keys))
+    return Pieces(queries, keys, bounds)
 
 
 def cut(ends: Int[Array, "tokens"], kinds: list[Kind]) -> tuple[list[Pieces], Bool[Array, "tokens"]]:
