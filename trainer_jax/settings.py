@@ -25,8 +25,8 @@ class MeshSettings(Section):
     """
 
     data: PositiveInt | None = None
-    """How many replicas of the model train side by side. They exchange only gradients, so use this across TPU slices, or
-    across hosts with LoRA. If no axis is set, all are chosen for you. Otherwise its default is 1."""
+    """How many replicas of the model train side by side. They exchange only gradients, so use this across TPU slices,
+    or across hosts with LoRA. If no axis is set, all are chosen for you. Otherwise its default is 1."""
 
     fsdp: PositiveInt | None = None
     """How many devices the parameters, the optimizer state and the batch are sharded over. If another axis is set, its
