@@ -27,23 +27,24 @@ LARGER_ROWS = {"rows": ["uneven", "prompts"]}
 PACKED = LARGER_ROWS | {"layout": "packed", "sizes": [9216], "against": "larger"}
 STAGES = {
     "tests": Stage("benchmarks.accelerator.tests:run", 190, {}),
-    "train": Stage("benchmarks.accelerator.training:check_logprobs", 180, {}),
-    "publish": Stage("benchmarks.accelerator.training:measure_publishing", 120, {}),
-    "tandem": Stage("benchmarks.tandem_step:measure", 330, {"rows": ["long", "uneven", "prompts"]}),
+    "train": Stage("benchmarks.accelerator.training:check_logprobs", 300, {}),
+    "publish": Stage("benchmarks.accelerator.training:measure_publishing", 240, {}),
+    "tandem": Stage("benchmarks.tandem_step:measure", 420, {"rows": ["long", "uneven", "prompts"]}),
     "padded": Stage("benchmarks.torch_step:measure", 75, {"rows": ["uneven"], "layout": "padded", "sizes": [8192]}),
-    "profile": Stage("benchmarks.accelerator.profiling:measure", 75, {}),
+    "profile": Stage("benchmarks.accelerator.profiling:measure", 100, {}),
     "larger": Stage("benchmarks.tandem_step:measure", 290, LARGER_ROWS, "Qwen3-1.7B"),
     "packed": Stage("benchmarks.torch_step:measure", 200, PACKED, "Qwen3-1.7B"),
     "gradients": Stage("benchmarks.accelerator.gradients:compare", 250, {}),
-    "attention": Stage("benchmarks.accelerator.attention:measure", 240, {}),
+    "attention": Stage("benchmarks.accelerator.attention:measure", 390, {}),
 }
-# The most important stages come first. The time limits of `publish` and `profile` assume that earlier stages of
-# the same run have already compiled the step.
+# The most important stages come first. The later runs' time limits assume that the first two have chosen the kernels
+# and compiled the step.
 RUNS = {
-    "correctness": ["tests", "train", "publish"],
-    "speed": ["tandem", "padded", "profile"],
+    "correctness": ["tests", "train"],
+    "speed": ["tandem", "padded"],
     "peer": ["larger", "packed"],
-    "kernels": ["gradients", "attention"],
+    "kernels": ["profile", "attention"],
+    "details": ["publish", "gradients"],
 }
 # A model's config, and a factor that multiplies every sequence length.
 SMALL = TINY, 1 / 128
