@@ -47,6 +47,7 @@ CASES = {
     "moonlight-h100-8": ("Moonlight-16B-A3B", "h100", "1x1x8", (1, 1, 1, 1, 8), 8192),
     "glm-flash-h100-16": ("GLM-4.7-Flash", "h100", "1x2x8", (1, 2, 1, 1, 8), 8192),
     "30b-a3b-h100-16": ("Qwen3-30B-A3B", "h100", "1x2x8", (1, 2, 1, 1, 8), 8192),
+    "30b-a3b-h100-16-experts": ("Qwen3-30B-A3B", "h100", "1x2x8", (1, 1, 1, 1, 16), 8192),
 }
 # The description of the device, which XLA would otherwise get from the driver.
 H100 = """
