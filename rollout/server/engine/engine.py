@@ -160,6 +160,14 @@ class Engine:
         [internal_id] = processor.external_req_ids[request_id]
         return processor.request_states[internal_id]
 
+    def abort_requests(self) -> None:
+        """End every running request with one last output, which has the tokens that were gathered for its next reply.
+
+        The engine's process is not asked, since it may be asleep, loading or gone. So call this only before `close`.
+        """
+        processor = self.llm.output_processor
+        processor.abort_requests(list(processor.request_states), internal=True)
+
     async def score(self, tokens: list[int], start: int) -> wire.ScoreResponse:
         """Return the logprobs of `tokens[start:]` at temperature 1. Raises `UserError` if the request is invalid."""
         context = self.llm.model_config.max_model_len
