@@ -99,20 +99,26 @@ class Launcher:
 
     @contextmanager
     def running_without_trainer(
-        self, policy: Path, listen: str, status: StatusService, weights: str | Services | None
-    ) -> Iterator[None]:
+        self,
+        policy: Path,
+        listen: str,
+        status: StatusService,
+        weights: str | Services | None,
+        offer: Services | None = None,
+    ) -> Iterator[str]:
         """Offer the registry at `listen`, as a trainer otherwise would, and run the servers until the block ends.
 
         `weights` is where the servers pull from: a source's address, a service to offer at `listen` too, or nowhere.
+        `offer` has the services for servers that start without a model. This yields the address of the registry.
         """
-        services = self.services(status)
+        services = {**(offer or {}), **self.services(status)}
         if isinstance(weights, Mapping):
             services = {**weights, **services}
         with Server(listen, services, self._config.insecure) as server, closing(self):
             log.info("Servers may register at %s.", server.address)
             source = dialable(server.address) if isinstance(weights, Mapping) else weights
             self.start(policy, server.address, source)
-            yield
+            yield server.address
 
     def on_wait(self, what: str) -> None:
         """Look after the servers, and show that the command is waiting for `what`."""
