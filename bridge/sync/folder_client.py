@@ -44,6 +44,10 @@ class FolderClient:
     def __init__(self, url: str, held: Mapping[str, np.ndarray] | None = None, with_untrained: bool = False) -> None:
         self.untrained: dict[str, np.ndarray] = {}
         self._with_untrained = with_untrained
+        self.bytes_received = 0
+        """How many bytes of deltas have been read."""
+        self.commits = 0
+        """How many versions have been made of deltas. It increases just before any write to the held arrays."""
         self.lineage = ""
         self.config: dict[str, Any] | None = None
         self.adapter: Adapter | None = None
