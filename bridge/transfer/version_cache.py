@@ -129,6 +129,14 @@ class VersionCache:
                 raise ValueError(self._offer.problem or "There is no version yet.")
             return self._newest.weights
 
+    def newest_manifest(self) -> Manifest:
+        """Wait for the last version, and return its manifest, which also lists the other hosts' entries."""
+        with self._changed:
+            self.wait()
+            if self._offer.manifest is None:
+                raise ValueError(self._offer.problem or "There is no version yet.")
+            return self._offer.manifest
+
     def _start(self, version: Version, build: Callable[[], tuple[Snapshot, Delta]]) -> None:
         with self._changed:
             self.wait()
