@@ -77,7 +77,7 @@ class StoredTensor(NamedTuple):
     packed: tuple["StoredTensor", "StoredTensor"] | None = None  # Its blocks and scales, if it is stored in MXFP4.
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
+def read_header(file: Path) -> dict[str, StoredTensor]:
     """Locate every tensor in a safetensors file.
 
     The library only validates the file. It does not expose offsets, and would parse megabytes of header for each read.
@@ -170,7 +170,7 @@ def holds_weights(folder: Path) -> bool:
     return False
 
 
-def _weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path) -> list[str]:
     """Return the names of the safetensors files that make up the model in `folder`."""
     if (folder / SINGLE_FILE).exists():  # transformers also prefers it to the index.
         return [SINGLE_FILE]
@@ -185,7 +185,7 @@ def locate(model: str | Path, with_weights: bool = True, also: Sequence[str] = (
 
     folder = download(str(model), [*COMPANIONS, INDEX, *also, *(WEIGHT_FILES if with_weights else ())])
     # The index may give the shards any names.
-    if with_weights and (missing := [file for file in _weight_files(folder) if not (folder / file).exists()]):
+    if with_weights and (missing := [file for file in weight_files(folder) if not (folder / file).exists()]):
         return download(str(model), missing)
     return folder
 
@@ -215,10 +215,10 @@ class ModelFolder:
     @cached_property
     def _headers(self) -> dict[str, StoredTensor]:
         """Every tensor in the folder, under the name that it has in its file."""
-        files = _weight_files(self.path)
+        files = weight_files(self.path)
         if not (files or (self.path / INDEX).exists()):
             raise UserError(f"{self.path} has neither {SINGLE_FILE} nor {INDEX}. Tandem reads only safetensors.")
-        tensors = {name: tensor for file in files for name, tensor in _read_header(self.path / file).items()}
+        tensors = {name: tensor for file in files for name, tensor in read_header(self.path / file).items()}
         return _with_mxfp4_joined(tensors) if is_mxfp4(self.config) else tensors
 
     @cached_property

@@ -203,7 +203,7 @@ def test_a_file_truncated_during_a_read_gives_no_version_until_it_is_whole_again
 
     source = WeightSource(str(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr(model_folder, "_read_header", truncating_around(model_folder._read_header))
+        patch.setattr(model_folder, "read_header", truncating_around(model_folder.read_header))
         patch.setattr(model_folder, "read_stored", truncating_around(model_folder.read_stored))
         assert source.pull() is None
     assert file.stat().st_size == 0

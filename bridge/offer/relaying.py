@@ -1,0 +1,51 @@
+"""Opens the offer of any source, and passes it on for a relay."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from bridge.net.rpc import ADDRESS, Services
+from bridge.offer.cache import Cache, entry_of
+from bridge.offer.folder import FolderOffer
+from bridge.offer.service import OfferClient, OfferService
+from bridge.offer.source import OfferSource, chunks_from
+from bridge.v1.offer_pb2 import Offer, OfferedFile
+
+
+def open_offer(source: str) -> OfferSource:
+    """Open the offer of `source`, which is an address, or the path or URL of a sync folder."""
+    return OfferClient(source) if ADDRESS.fullmatch(source) else FolderOffer(source)
+
+
+class RelayedOffer:
+    """An `OfferSource` that downloads each file of `source` once, when the first client asks for it."""
+
+    def __init__(self, source: str, cache: Cache | None = None) -> None:
+        self._upstream = open_offer(source)
+        self._cache = cache or Cache()
+        self._offer: Offer | None = None
+
+    def as_services(self) -> Services:
+        return OfferService(self).as_services()
+
+    def get(self) -> Offer | None:
+        """Return the source's offer. While the source is down, return its last one, as a relay does with versions."""
+        try:
+            self._offer = self._upstream.get()
+        except ConnectionError:
+            if self._offer is None:
+                raise
+        return self._offer
+
+    def read(self, sha256: str, offset: int) -> Iterator[bytes]:
+        offer = self._offer or self.get() or Offer()
+        files: dict[str, OfferedFile] = {file.sha256: file for file in (*offer.files, *offer.base)}
+        if (file := files.get(sha256)) is None:
+            raise ConnectionError("That file is no longer offered.")
+        self._cache.make_room(self._cache.missing_bytes(file), keep=set(map(entry_of, files.values())))
+        with ExitStack() as stack:
+            with self._cache.file(self._upstream, file) as path:
+                opened = stack.enter_context(path.open("rb"))
+            yield from chunks_from(opened, min(offset, file.size))
+
+    def close(self) -> None:
+        self._upstream.close()
