@@ -4,7 +4,7 @@ import torch
 from rollout.server.cpu.linear import linear
 
 
-@pytest.mark.parametrize("shape", [(1,), (33,), (0,), (2, 5), ()])
+@pytest.mark.parametrize("shape", [(1,), (33,), (0,), (2, 5), (), (2, 100)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_the_product_is_the_formulas_with_the_weights_as_they_are_now(shape, has_bias):
     torch.manual_seed(0)
