@@ -27,6 +27,7 @@ def lines(path: Path) -> list[dict]:
 def tandem(steps: int, run: Path) -> tuple[list[dict], list[dict]]:
     """Run Tandem, and return its metrics and tasks. One extra step, which has the final evaluation, is left out."""
     flags = {"run-dir": run, "trainer.steps": steps + 1, "eval.max_rows": 1, "weights.listen": "127.0.0.1:0"}
+    flags["trainer.save_every"] = steps + 1  # TRL saves no checkpoint either.
     command = [sys.executable, "-m", "tandem", "run", EXAMPLE / "config.toml"]
     subprocess.run([*command, *(f"--{name}={value}" for name, value in flags.items())], check=True)
     samples = [sample for step in range(1, steps + 1) for sample in lines(run / "rollouts" / f"{step}.jsonl")]
