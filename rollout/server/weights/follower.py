@@ -15,7 +15,6 @@ from bridge.hf.model_folder import FLOAT_DTYPES, ModelFolder
 from bridge.hf.tensor_names import is_multi_token
 from bridge.hf.tensors import layout_of
 from bridge.sync.weight_source import WeightSource
-from bridge.transfer.client import WeightClient
 from bridge.transfer.manifest import content_digest
 from bridge.versions import Version
 from rollout.server.weights.compatibility import check_not_float32, check_version
@@ -32,9 +31,19 @@ class Follower:
     """Downloads and checks each version while the engine generates, and pauses the engine only for the swap."""
 
     def __init__(
-        self, engine: "Engine", gate: Gate, model: ModelFolder, source: str, max_lora_rank: int, drafts: bool = False
+        self,
+        engine: "Engine",
+        gate: Gate,
+        model: ModelFolder,
+        source: str,
+        max_lora_rank: int,
+        drafts: bool = False,
+        is_fetched: bool = False,
     ) -> None:
-        """If the engine `drafts`, its drafter follows the versions that have a multi-token layer."""
+        """If the engine `drafts`, its drafter follows the versions that have a multi-token layer.
+
+        A model that `is_fetched` came from `source`, so it has that layer among its trained tensors if the versions do.
+        """
         self._engine = engine
         self._gate = gate
         self._model = model
@@ -44,6 +53,8 @@ class Follower:
         self._max_lora_rank = max_lora_rank
         self.refusal = ""
         """Why it refused the last version that it pulled. Empty if it loaded that version."""
+        self.loads = 0
+        """How many times the engine has loaded new weights from the host copy."""
         self._copy: HostCopy | None = None
         # How the host copy differs from what vLLM last loaded from it. None until vLLM has loaded from it.
         self._changes: ChangedPositions | None = None
@@ -52,14 +63,16 @@ class Follower:
             self._base_digest = content_digest(model.shapes, model.read)
         else:
             # The host copy starts with the model's own weights, so version 0 need not be downloaded.
-            floats = (name for name in model.shapes if model.stored[name].dtype in FLOAT_DTYPES)
-            self._copy = HostCopy({name: (model.dtype(name), model.shapes[name]) for name in floats}, model.read, model)
+            first = ModelFolder(model.path, multi_token=None) if is_fetched else model
+            floats = {name: shape for name, shape in first.shapes.items() if first.stored[name].dtype in FLOAT_DTYPES}
+            layout = {name: (first.dtype(name), shape) for name, shape in floats.items()}
+            self._copy = HostCopy(layout, first.read, model, drafts)
             self._source = WeightSource(source, self._copy.weights, in_place=True)
             self._base_digest = self._source.client.digest
         # The digest and the adapter of what the engine holds.
         self._loaded: tuple[str, Adapter | None] = (self._base_digest, None)
         # Whether the host copy equals the version being served. Any pull since `_progress` was taken may undo that.
-        self._copy_is_served = self._copy is not None and self._copy.weights.keys() == model.shapes.keys()
+        self._copy_is_served = self._copy is not None and self._copy.weights.keys() >= model.shapes.keys()
         self._progress = self._client_progress()
         self._may_restore = asyncio.Event()
 
@@ -67,6 +80,15 @@ class Follower:
     def problem(self) -> str:
         """Why the engine is not on the source's newest version, if that is known."""
         return self._source.problem or self.refusal
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """The host copy, which a pull may patch at any time. It is empty unless it holds the version being served."""
+        return self._copy.weights if self._copy and self._copy_is_served else {}
+
+    @property
+    def bytes_received(self) -> int:
+        return self._client_progress()[0]
 
     async def run(self) -> None:
         """Follow the source until cancelled."""
@@ -108,7 +130,7 @@ class Follower:
         self._copy_is_served = False
         if client.adapter:
             await asyncio.to_thread(self._engine.stage_adapter, weights, client.adapter)
-        elif not in_place:  # The weights came from a folder, or in other dtypes than the host copy has.
+        elif not in_place:  # The weights came whole from a folder, or in other dtypes than the host copy has.
             await asyncio.to_thread(self._write_host_copy, weights)
         del pulled, weights, changed  # Free their memory before the swap, which may wait for a long time.
         await self._swap(version, (client.digest, client.adapter))
@@ -151,6 +173,7 @@ class Follower:
                 self._allow_locking_if_awake()
                 how = "The weights were reloaded." if update.reloaded else "The weights were patched."
                 self._changes = {}
+                self.loads += 1
             else:
                 await self._engine.load_adapter(version, keep_cache=is_successor)
                 how = "The adapter was replaced."
@@ -186,4 +209,4 @@ class Follower:
     def _client_progress(self) -> tuple[int, int]:
         """Return counters that change as soon as a pull has received or written anything."""
         client = self._source.client
-        return (client.bytes_received, client.commits) if isinstance(client, WeightClient) else (0, 0)
+        return client.bytes_received, client.commits

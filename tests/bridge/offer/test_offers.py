@@ -274,9 +274,13 @@ def test_a_relay_keeps_offering_while_its_source_is_down(tmp_path, cache):
 
 
 def test_a_source_without_the_service_has_no_offer_and_neither_has_its_relay(cache):
-    with Server("127.0.0.1:0", {}) as old, closing(RelayedOffer(old.address, cache)) as relay, served(relay) as address:
-        with closing(open_offer(address)) as client:
-            assert client.get() is None
+    with (
+        Server("127.0.0.1:0", {}) as old,
+        closing(RelayedOffer(old.address, cache)) as relay,
+        served(relay) as address,
+        closing(open_offer(address)) as client,
+    ):
+        assert client.get() is None
 
 
 def test_a_wrong_token_is_final(tmp_path, monkeypatch):
