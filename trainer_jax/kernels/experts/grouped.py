@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from jax import Array
@@ -60,6 +62,16 @@ def _filled(sizes: Array, rows: int) -> Array:
     return sizes.at[-1].add(rows - sizes.sum())
 
 
+def _mosaic_gpu_function(name: str) -> Any:
+    """Import one of JAX's Mosaic GPU kernels.
+
+    Their modules import JAX's test utilities, which would install a signal handler. That aborts the process soon after
+    SIGTERM, while the program's own handler is still saving.
+    """
+    with mock.patch("jax._src.util.install_failure_signal_handler", create=True):
+        return getattr(import_module(f"jax.experimental.pallas.ops.gpu.{name}_mgpu"), name)
+
+
 def hopper(columns: int) -> ExpertKernel:
     """Make the Mosaic GPU kernel for Hopper cards, with blocks of 128 rows and up to this many columns.
 
@@ -73,17 +85,15 @@ def hopper(columns: int) -> ExpertKernel:
         return {"block_n": block, "block_k": 64, "grid_block_n": side_by_side, "max_concurrent_steps": 4}
 
     def product(x: Array, weight: Array, sizes: Array, inputs_first: bool) -> Array:
-        from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
-
-        options: dict[str, Any] = blocks(weight.shape[2 if inputs_first else 1], columns)
+        kernel: Callable[..., Array] = _mosaic_gpu_function("ragged_dot")
+        options = blocks(weight.shape[2 if inputs_first else 1], columns)
         sizes = _filled(sizes, len(x))
-        return ragged_dot(x, weight, group_sizes=sizes, transpose_rhs=not inputs_first, block_m=128, **options)
+        return kernel(x, weight, group_sizes=sizes, transpose_rhs=not inputs_first, block_m=128, **options)
 
     def outer_product(left: Array, right: Array, sizes: Array) -> Array:
-        from jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu import transposed_ragged_dot
-
+        kernel: Callable[..., Array] = _mosaic_gpu_function("transposed_ragged_dot")
         options = blocks(right.shape[1], 128) | {"block_m": _block(left.shape[1], 64, 128)}
-        return transposed_ragged_dot(left, right, group_sizes=_filled(sizes, len(left)), **options)
+        return kernel(left, right, group_sizes=_filled(sizes, len(left)), **options)
 
     name = f"Mosaic GPU's ragged dot ({columns} columns)"
     return ExpertKernel(name, partial(across_experts, 128), _with_gradient(product, outer_product))
