@@ -139,14 +139,14 @@ def test_it_steps_aside_for_context_shards():
     assert choice == (None, ["cuDNN attention failed: it needs whole rows, and trainer.mesh.context divides them"])
 
 
-@pytest.mark.parametrize(("window", "kinds"), [(None, 2), repeat(512, 3)])
-def test_on_gpus_it_lowers_to_cudnns_calls_with_each_devices_heads_and_the_lengths(monkeypatch, window, kinds):
+@pytest.mark.parametrize(("window", "kinds", "width"), [(None, 2, 4096), repeat(512, 3, 4096), repeat(None, 2, 2501)])
+def test_on_gpus_it_lowers_to_cudnns_calls_with_each_devices_heads_and_the_lengths(monkeypatch, window, kinds, width):
     pretend_to_have_an_h100(monkeypatch)
     spec = AttentionSpec(16, 8, key_width=192, value_width=128, scale=0.07, window=window)
     mesh = arrange(MeshShape(1, 2, 1, 1)._replace(tensor=2), jax.devices())
-    inputs = [jax.ShapeDtypeStruct((2, 4096, *shape), "bfloat16") for shape in [(16, 192), (8, 192), (8, 128)]]
+    inputs = [jax.ShapeDtypeStruct((2, width, *shape), "bfloat16") for shape in [(16, 192), (8, 192), (8, 128)]]
     gradient = jax.grad(lambda ends, *inputs: attention_for(spec, ends, ends, mesh, cudnn())(*inputs).sum(), (1, 2, 3))
-    traced = jax.jit(gradient).trace(jax.ShapeDtypeStruct((2, 4096), "int32"), *inputs)
+    traced = jax.jit(gradient).trace(jax.ShapeDtypeStruct((2, width), "int32"), *inputs)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
 
     def described(call):
@@ -155,8 +155,8 @@ def test_on_gpus_it_lowers_to_cudnns_calls_with_each_devices_heads_and_the_lengt
         return "Backward" in call, mask, int(length), *operands
 
     expected = set()
-    assert len(kinds_for(4096, window, 128)) == kinds
-    for kind in kinds_for(4096, window, 128):
+    assert len(kinds_for(width, window, 128)) == kinds
+    for kind in kinds_for(width, window, 128):
         for batch, queries, keys in kind.shapes:
             mask = "PADDING_CAUSAL" if kind.causal else "PADDING", kind.window if (kind.window or keys) < keys else 0
             arrays = f"{batch}x{queries}x8x192xbf16", f"{batch}x{keys}x4x192xbf16", f"{batch}x{keys}x4x128xbf16"

@@ -120,6 +120,11 @@ def _over_batches(kind: Kind, pieces: Pieces, add: Callable[[Batch, Sums], Sums]
     return sums
 
 
+def _may_be_whole(spec: AttentionSpec, multiple: int, tokens: int) -> bool:
+    """Say whether a row can be computed whole. cuDNN gets only widths of the kind on which it is checked."""
+    return not spec.sinks and tokens % multiple == 0
+
+
 def _forward(
     spec: AttentionSpec, multiple: int, plan: Plan, query: Array, key: Array, value: Array, sinks: Array
 ) -> tuple[Array, Any]:
@@ -147,7 +152,8 @@ def _forward(
         output, log_total = WholeRow.of(kinds[0], len(query)).forward(spec.scale, query, key, value)
         return output[0], log_total[0]
 
-    results = in_pieces() if spec.sinks else jax.lax.cond(plan.is_plain, whole, in_pieces)
+    may_be_whole = _may_be_whole(spec, multiple, len(query))
+    results = jax.lax.cond(plan.is_plain, whole, in_pieces) if may_be_whole else in_pieces()
     output, log_total = checkpoint_name(results, RESIDUAL)
     return output, (plan, query, key, value, sinks, output, log_total)
 
@@ -176,10 +182,12 @@ def _backward(spec: AttentionSpec, multiple: int, saved: Any, d_output: Array) -
     def whole() -> list[Array]:
         return [each[0] for each in WholeRow.of(kinds[0], len(query)).backward(*inputs)]
 
+    may_be_whole = _may_be_whole(spec, multiple, len(query))
+    gradients = jax.lax.cond(plan.is_plain, whole, in_pieces) if may_be_whole else in_pieces()
     if not spec.sinks:
-        return None, *jax.lax.cond(plan.is_plain, whole, in_pieces), None
+        return None, *gradients, None
     d_sinks = -(jnp.exp(sinks - log_total) * (output.astype(jnp.float32) * d_output).sum(-1)).sum(0)
-    return None, *in_pieces(), d_sinks
+    return None, *gradients, d_sinks
 
 
 _differentiable = jax.custom_vjp(lambda *inputs: _forward(*inputs)[0], nondiff_argnums=(0, 1))
