@@ -120,6 +120,10 @@ class AttentionTrial(Trial[Kernel]):
     def candidates(self) -> Sequence[Kernel]:
         return self.given or kernels_for(self.platform, self.dtype)
 
+    def is_last_resort(self, candidate: Kernel) -> bool:
+        """A stored mask grows with the square of the width, and the mesh was chosen without room for it."""
+        return candidate.dense_mask
+
     def deviation(self, candidate: Kernel) -> float:
         width, shards = self._width(CHECKED_WIDTH, candidate), min(self.context, 2)
         rows = [_shard(each, candidate, shards) for each in checked_rows(width)]
@@ -145,13 +149,11 @@ class AttentionTrial(Trial[Kernel]):
             plans = map(jax.jit(partial(candidate.plan, spec)), rows)
             program = jax.jit(with_exact_products(partial(both_passes, candidate, spec), self.dtype, self.platform))
             arrays = self._random_arrays(spec, rows[0])
-            calls += [partial(program, plan, *arrays) for plan in plans] * round(layers / fewest)
+            calls += [(spec, partial(program, plan, *arrays)) for plan in plans] * round(layers / fewest)
 
         def run() -> Any:
-            results = None
-            for call in calls:  # A device runs them in order, so only the last results are kept to wait for.
-                results = call()
-            return results
+            # A device runs the calls in order, so only each spec's last results are kept to wait for.
+            return list({spec: call() for spec, call in calls}.values())
 
         return run
 

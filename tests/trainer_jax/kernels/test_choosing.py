@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from bridge.checkpoint.format import Checkpoint
@@ -14,8 +15,9 @@ from tests.support.processes import free_address
 from tests.support.trials import CHECKED, ScriptedTrial
 from trainer_jax.kernels.attention import blockwise
 from trainer_jax.kernels.choice import choosing
-from trainer_jax.kernels.choice.choosing import choose
-from trainer_jax.kernels.choice.rehearsal import crash_in_rehearsal
+from trainer_jax.kernels.choice.choosing import choose, seconds_for
+from trainer_jax.kernels.choice.rehearsal import READY, crash_in_rehearsal
+from trainer_jax.kernels.selection import AttentionTrial, choose_attention
 
 TRIAL = ScriptedTrial("cpu", "bfloat16", ("raising", "slow", "wrong", "fast"))
 
@@ -38,6 +40,23 @@ def test_the_fastest_of_those_that_pass_is_chosen():
 def test_the_earlier_candidate_wins_a_near_tie_and_one_that_cannot_be_timed_ranks_last(seconds):
     seconds["slow"] = 1.02
     assert choose(replace(TRIAL, names=("untimed", "slow", "fast"))).kernel.name == "slow"
+
+
+def test_a_kernel_that_stores_its_mask_is_tried_only_if_no_other_passes(monkeypatch):
+    kernels = blockwise(8)._replace(name="fast", dense_mask=True), blockwise(8)._replace(name="slow")
+    trial = AttentionTrial("cpu", "bfloat16", (), 1, 128, 16, kernels)
+    monkeypatch.setattr(AttentionTrial, "deviation", ScriptedTrial.deviation)
+    assert (choose_attention(trial).kernel.name, CHECKED) == ("slow", ["slow"])
+    monkeypatch.setenv("WRONG_HERE", "slow")
+    assert choose_attention(trial).kernel.name == "fast"
+
+
+def test_a_candidate_whose_timed_results_are_not_finite_loses(monkeypatch):
+    results = {"fast": np.array([1, np.nan]), "slow": np.ones(2)}
+    monkeypatch.setattr(choosing, "seconds_for", seconds_for)
+    monkeypatch.setattr(choosing, "TIE", 1e12)  # Any two finite times tie, and then the earlier candidate wins.
+    monkeypatch.setattr(ScriptedTrial, "workload", lambda _, candidate: lambda: [results[candidate.name]])
+    assert choose(replace(TRIAL, names=("fast", "slow"))).kernel.name == "slow"
 
 
 def test_a_later_start_checks_only_the_cached_choice(seconds):
@@ -100,6 +119,14 @@ def test_a_rehearsal_blames_a_candidate_neither_for_an_exception_nor_for_a_devic
     assert crash_in_rehearsal(replace(TRIAL, platform="tpu", names=("crashing",)), "crashing") is None
 
 
+def test_a_rehearsal_blames_a_candidate_that_hangs(monkeypatch):
+    def time_out(command, timeout, **_):
+        raise subprocess.TimeoutExpired(command, timeout, f"{READY}\n".encode())
+
+    monkeypatch.setattr(subprocess, "run", time_out)
+    assert crash_in_rehearsal(TRIAL, "slow") == "did not finish in 600 s"
+
+
 @pytest.mark.slow
 def test_a_saved_trainer_resumes_with_its_kernel_and_plans_that_kernels_memory(tiny, make_trainer, tmp_path):
     with small_trainer(tiny()) as trainer:
@@ -145,3 +172,4 @@ def test_hosts_with_different_results_and_caches_make_the_same_choice(tmp_path):
         for process in processes:
             process.kill()
     assert names == [["c", "c", "d"]] * 2
+    assert [file.read_text() for file in (tmp_path / "2" / "tandem" / "kernels").iterdir()] == ["c"]

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -10,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu
 
 from bridge.models.experts import Experts
 from tests.support.tiers import repeat
+from trainer_jax.kernels.choice import choosing
 from trainer_jax.kernels.experts import mlps as experts
 from trainer_jax.kernels.experts.grouped import expert_kernels_for, hopper, megablox, plain_kernel, ragged_dot
 from trainer_jax.kernels.experts.mixing import run_experts
@@ -107,6 +111,27 @@ def test_the_grouped_kernels_lower_with_the_sizes_of_gpt_oss(platform, capabilit
     assert traced.lower(lowering_platforms=(platform,)).as_text().count(f"custom_call @{call}") >= 5
 
 
+OWN_HANDLER = """
+import signal
+import jax
+from trainer_jax.kernels.experts.grouped import hopper
+
+signal.signal(signal.SIGTERM, lambda *_: print("saving"))
+x, weight = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(128, 64), (2, 64, 64)])
+jax.eval_shape(lambda *inputs: hopper(128).product(*inputs, jax.numpy.array([5, 9]), True), x, weight)
+signal.raise_signal(signal.SIGTERM)
+print(signal.alarm(0), "seconds until an alarm")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_the_hopper_kernel_leaves_sigterm_to_the_programs_own_handler():
+    ended = subprocess.run([sys.executable, "-c", OWN_HANDLER], capture_output=True, text=True, check=True)
+    assert ended.stdout.splitlines() == ["saving", "0 seconds until an alarm"]
+    assert "SIGTERM received" not in ended.stderr
+
+
 def one_row_off(x, weight, sizes, inputs_first):
     """Give one row to the wrong expert."""
     return ragged_dot(x, weight, sizes.at[sizes.argmax()].add(-1).at[sizes.argmax() - 1].add(1), inputs_first)
@@ -133,6 +158,20 @@ def test_kernels_that_pass_are_timed_and_a_resumed_run_keeps_its_own(caplog):
     assert "Times for experts" in caplog.text
     assert "could not be timed" not in caplog.text
     assert choose_expert_kernel(trial_of(*kernels), stored=kernels[1].name) is kernels[1]
+
+
+def test_a_gpu_without_a_grouped_kernel_runs_no_trial(monkeypatch, caplog):
+    monkeypatch.delattr(choosing, "choose")
+    trial = replace(trial_of(dtype="bfloat16"), platform="gpu", capability="8.0")
+    assert (choose_expert_kernel(trial).name, caplog.text) == (plain_kernel("gpu").name, "")
+    assert choose_expert_kernel(trial, stored=hopper(128).name).name == plain_kernel("gpu").name
+    assert "(128 columns) for experts, but these devices have only a loop of plain products" in caplog.text
+
+
+def test_if_no_candidate_passes_a_warning_gives_the_reasons(monkeypatch, caplog):
+    monkeypatch.setattr(ExpertsTrial, "deviation", lambda *_: 0.5)
+    assert choose_expert_kernel(trial_of(megablox(32))).name == plain_kernel("cpu").name
+    assert "unchecked, since Megablox (32 rows) is off by 0.5" in caplog.text
 
 
 def test_a_trial_has_one_devices_part_of_a_layer():

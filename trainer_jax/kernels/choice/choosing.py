@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from trainer_jax.kernels.choice.rehearsal import crash_in_rehearsal
 from trainer_jax.kernels.choice.trial import Candidate, Trial
@@ -74,9 +75,13 @@ def _problem(trial: Trial[Candidate], candidate: Candidate, rehearses: bool) -> 
 
 
 def seconds_for(trial: Trial[Candidate], candidate: Candidate) -> float:
-    """Time the candidate's workload on this host, and return its fastest round. The first round compiles it."""
+    """Time the candidate's workload on this host, and return its fastest round. The first round compiles it.
+
+    The workload is larger than the check's inputs, so a kernel may go wrong only here.
+    """
     run = trial.workload(candidate)
-    jax.block_until_ready(run())
+    if not all(jnp.isfinite(each).all() for each in jax.tree.leaves(run())):
+        raise FloatingPointError("its results are not finite")
     rounds = []
     for _ in range(TIMED_ROUNDS):
         began = time.perf_counter()
@@ -133,11 +138,15 @@ def choose(
         reason = problems.get(stored) or "it is no candidate on these devices"
         log.warning("This run used %s for %s, but must choose afresh, since %s.", stored, trial.job, reason)
     if cached and passes(cached):
+        if file and cached != cached_here:  # Otherwise this host would rehearse it at every start.
+            _write(file, cached)
         return Choice(candidates[cached], [])
 
     if candidates:
         log.info("Checking and timing the kernels for %s.", trial.job)
-    passed = [candidate for name, candidate in candidates.items() if passes(name)]
+    preferred = [candidate for candidate in candidates.values() if not trial.is_last_resort(candidate)]
+    passed = [candidate for candidate in preferred if passes(candidate.name)]
+    passed = passed or [candidate for candidate in candidates.values() if passes(candidate.name)]
     rejections = [problem for problem in problems.values() if problem]
     if not passed:
         return Choice(None, rejections)

@@ -19,12 +19,14 @@ from trainer_jax.kernels.choice.trial import Trial
 LIMIT_SECONDS = 600
 READY = "The rehearsal has its device."
 SURVIVED = "The rehearsal's device still works."
+# The usual allocator asks for more than it needs. Its log of a refusal would then excuse a crash that came later.
+ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 OUT_OF_MEMORY = ("out of memory", "out_of_memory", "resource_exhausted", "alloc_failed")
 
 
 def crash_in_rehearsal(trial: Trial[Any], name: str) -> str | None:
     """Say how the candidate of this name brought its process down, or return None if it did not."""
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | ALLOCATOR | {"PYTHONPATH": os.pathsep.join(sys.path)}
     request = pickle.dumps((trial, name, jax.local_devices()[0].local_hardware_id))
     try:
         ended = subprocess.run(

@@ -45,6 +45,10 @@ class Trial(ABC, Generic[Candidate]):
     def candidates(self) -> Sequence[Candidate]:
         """List the candidates. Of those that are about as fast, the earliest wins."""
 
+    def is_last_resort(self, candidate: Candidate) -> bool:
+        """Say whether the candidate is tried only if all others fail, however fast it is."""
+        return False
+
     @abstractmethod
     def deviation(self, candidate: Candidate) -> float:
         """Return the worst `relative_error` of its values and gradients. Any exception rejects the candidate."""

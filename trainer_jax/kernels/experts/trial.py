@@ -1,5 +1,6 @@
 """Says how a device checks and times the kernels for a mixture's experts."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,11 @@ from trainer_jax.kernels.dtypes import with_exact_products
 from trainer_jax.kernels.experts.grouped import ExpertKernel, expert_kernels_for, plain_kernel, ragged_dot
 from trainer_jax.kernels.experts.mixing import run_experts
 from trainer_jax.kernels.experts.mlps import ClampedExperts, ExpertWeights, GatedExperts, Groups
+from trainer_jax.parallel import hosts
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
+
+log = logging.getLogger(__name__)
 
 # The most pairs of token and expert that are checked. With few to an expert, a misplaced one shows in its gradient.
 CHECKED_PAIRS = 1024
@@ -146,7 +150,12 @@ class ExpertsTrial(Trial[ExpertKernel]):
 
 def choose_expert_kernel(trial: ExpertsTrial, stored: str | None = None) -> ExpertKernel:
     """Choose the fastest kernel that works, or else the plain one. Every host calls this once, as for `choose`."""
-    if trial.platform == "cpu" and not trial.given:
-        return plain_kernel("cpu")
+    plain = plain_kernel(trial.platform)
+    if all(hosts.gather([each.name for each in trial.candidates()] == [plain.name])):  # It is ordinary JAX.
+        if stored not in (None, plain.name):
+            log.warning("This run used %s for %s, but these devices have only %s.", stored, trial.job, plain.name)
+        return plain
     choice = choosing.choose(trial, stored, caches=not trial.given, rehearses=False if trial.given else None)
-    return choice.kernel or plain_kernel(trial.platform)
+    if choice.kernel is None:
+        log.warning("Using %s for %s unchecked, since %s.", plain.name, trial.job, "; ".join(choice.problems))
+    return choice.kernel or plain
