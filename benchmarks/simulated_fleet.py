@@ -11,7 +11,7 @@ import grpc
 from bridge import WeightClient
 from bridge.net.rpc import open_async_channel, start_async_server
 from bridge.versions import NO_VERSION, Version, to_wire
-from rollout.server.main import REGISTER_SECONDS, WATCHED_INTERVALS
+from rollout.server.joining import REGISTER_SECONDS, WATCHED_INTERVALS
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import (
     RegistryServiceStub,

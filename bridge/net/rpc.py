@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -15,8 +15,9 @@ from bridge.net import security
 
 ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d+)")
 PING_MS = 10_000
-# Each long poll and each transfer occupies a thread. Threads start on demand.
-MAX_THREADS = 1024
+# Each long poll and each transfer occupies a thread. Threads start on demand. The limit is high because every server
+# keeps a long poll open, and a call that found no free thread would wait behind those.
+MAX_THREADS = 32768
 
 # Each service's full name, and the function that adds it to a server.
 Services = Mapping[str, Callable[[Any], None]]
@@ -86,8 +87,9 @@ def _keepalive() -> list[tuple[str, int]]:
     ]
 
 
-def _open(library: Any, address: str) -> Any:
+def _open(library: Any, address: str, further_options: Iterable[tuple[str, int]] = ()) -> Any:
     options = [
+        *further_options,
         *_keepalive(),
         *security.channel_identity(),
         # The peer may start at any time. By default a channel would back off for up to two minutes.
@@ -105,8 +107,8 @@ def _open(library: Any, address: str) -> Any:
     return library.insecure_channel(address, options)
 
 
-def open_channel(address: str) -> grpc.Channel:
-    return _open(grpc, address)
+def open_channel(address: str, options: Iterable[tuple[str, int]] = ()) -> grpc.Channel:
+    return _open(grpc, address, options)
 
 
 def open_async_channel(address: str) -> grpc.aio.Channel:

@@ -34,6 +34,11 @@ def uses_tls() -> bool:
     return any(os.environ.get(variable) for variable in (CERT, KEY, CA, NAME))
 
 
+def can_listen() -> bool:
+    """Whether this process can accept connections. With TLS, one that has no key can only dial."""
+    return not uses_tls() or bool(os.environ.get(KEY))
+
+
 def server_files() -> tuple[str, str]:
     """Return the paths of the certificate and its key, after checking that they load."""
     cert, key = os.environ.get(CERT), os.environ.get(KEY)

@@ -11,6 +11,7 @@ import grpc
 
 from bridge.net.rpc import open_async_channel
 from bridge.net.security import token_metadata
+from bridge.net.tunnel_channel import TunnelChannel
 from bridge.versions import Version, from_wire
 from rollout.client.request import UnusableReply
 from rollout.model_identity import Expected
@@ -44,10 +45,19 @@ class ServerConnection:
 
     The router advances the `seconds_*` counters in ticks. They stand still while this process is suspended, so a
     suspended client does not blame its servers.
+
+    An outbound server is called through its `tunnel`, and its `address` only names it. Any other server is dialled.
     """
 
-    def __init__(self, address: str, watched: bool = True, state: wire.ServerState | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        watched: bool = True,
+        state: wire.ServerState | None = None,
+        tunnel: TunnelChannel | None = None,
+    ) -> None:
         self.address = address
+        self.tunnel = tunnel
         self.metadata = token_metadata()
         self._channel: grpc.aio.Channel | None = None
         self._stub: RolloutServiceStub | None = None
@@ -102,8 +112,8 @@ class ServerConnection:
     @property
     def stub(self) -> RolloutServiceStub:
         if self._stub is None:
-            self._channel = open_async_channel(self.address)
-            self._stub = RolloutServiceStub(self._channel)
+            self._channel = None if self.tunnel else open_async_channel(self.address)
+            self._stub = RolloutServiceStub(self.tunnel or self._channel)  # type: ignore[arg-type]
         return self._stub
 
     @property

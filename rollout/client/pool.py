@@ -9,10 +9,12 @@ import grpc
 
 from bridge.errors import UserError, suggestion
 from bridge.net.rpc import Services, check_address
+from bridge.net.tunnel_channel import TunnelChannel
 from bridge.versions import NO_VERSION
 from rollout import event_loop
 from rollout.client.connection import ServerConnection
 from rollout.client.http_engine import HttpEngine
+from rollout.client.outbound import TunnelService
 from rollout.client.request import Generation, PromptTooLong, Request, UnusableReply
 from rollout.client.router import Router
 from rollout.context import RequestContext, current_context
@@ -66,16 +68,25 @@ class ServerPool(RegistryServiceServicer):
         return {role: pool.router for role, pool in pools.items() if isinstance(pool, ServerPool)}
 
     def as_services(self) -> Services:
-        """Return the registry service. From now on, a request that has no server waits for one to join."""
+        """Return the services that servers join by. From now on, a request that has no server waits for one to join."""
         for pool in (self, *self.frozen.values()):
             if isinstance(pool, ServerPool):
                 pool._accepts_registrations = True
-        return {"rollout.v1.RegistryService": partial(add_RegistryServiceServicer_to_server, self)}
+        registry = {"rollout.v1.RegistryService": partial(add_RegistryServiceServicer_to_server, self)}
+        return {**registry, **TunnelService(self._join_outbound).as_services()}
+
+    def _router_for(self, role: str) -> Router:
+        if (router := self.routers.get(role)) is None:
+            raise UserError(f"This run has no [models.{role}] that servers can join.")
+        return router
+
+    def _join_outbound(self, request: wire.RegisterRequest) -> TunnelChannel:
+        state = request.state if request.HasField("state") else None
+        return self._router_for(request.role).join_outbound(request.id, request.host, state)
 
     def Register(self, request: wire.RegisterRequest, context: grpc.ServicerContext) -> wire.RegisterResponse:
         try:
-            if (router := self.routers.get(request.role)) is None:
-                raise UserError(f"This run has no [models.{request.role}] that servers can join.")
+            router = self._router_for(request.role)
             refusal = router.join(check_address(request.address), request.state if request.HasField("state") else None)
         except UserError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 
 from bridge.errors import UserError
 from bridge.net.rpc import check_address
+from bridge.net.tunnel_channel import TunnelChannel
 from bridge.versions import Version
 from rollout import event_loop
 from rollout.client.connection import ServerConnection
@@ -28,6 +29,8 @@ FORGET_SECONDS = 10
 BALANCER_CONNECTIONS = 32
 # For how many of the most recent groups the router remembers their server.
 REMEMBERED_GROUPS = 16384
+# An outbound server is shown as its host and the start of its id.
+ID_DIGITS_SHOWN = 8
 
 
 class Router:
@@ -75,20 +78,33 @@ class Router:
         """
         server = self._connections.get((address, 0))
         if server is None:
-            server = ServerConnection(address, state=state)
-            server.seconds_since_registered = 0
-            if self.version_number(server) < self._newest_on_servers():  # No request should wait for a newcomer.
-                server.lagging = True
-                server.seconds_behind = GRACE_SECONDS
-            with self._joining:
-                server.expect(self.expected)
-                self._connections[address, 0] = server
-            if not server.refusal:
-                log.info("Server %s joined.", address)
-            self._start_monitoring()
+            server = self._add(address, ServerConnection(address, state=state))
         elif server.seconds_since_registered is not None:
             server.seconds_since_registered = 0
         return "" if server.lost else server.refusal
+
+    def join_outbound(self, server_id: str, host: str, state: wire.ServerState | None) -> TunnelChannel:
+        """Return the channel of a server that has opened a stream. One that reconnects gets the channel that it had."""
+        server = self._connections.get((server_id, 0))
+        if server is None:
+            address = f"{host}/{server_id[:ID_DIGITS_SHOWN]}"
+            server = self._add(server_id, ServerConnection(address, state=state, tunnel=TunnelChannel()))
+        assert server.tunnel  # An id has no colon, so it is never a dialled server's address.
+        server.tunnel.refuse(server.refusal)
+        return server.tunnel
+
+    def _add(self, key: str, server: ServerConnection) -> ServerConnection:
+        server.seconds_since_registered = 0
+        if self.version_number(server) < self._newest_on_servers():  # No request should wait for a newcomer.
+            server.lagging = True
+            server.seconds_behind = GRACE_SECONDS
+        with self._joining:
+            server.expect(self.expected)
+            self._connections[key, 0] = server
+        if not server.refusal:
+            log.info("Server %s joined.", server.address)
+        self._start_monitoring()
+        return server
 
     def obstacle(self) -> str | None:
         """Return what requests are waiting for, to follow "Waiting for". None if a server is generating, or could."""
@@ -167,13 +183,15 @@ class Router:
         """Update each server's health, and move requests away from the servers that are unavailable."""
         servers = self.connections
         newest = self._newest_on_servers()
-        for server in servers:
+        for key, server in list(self._connections.items()):
             before = (server.lost, server.lagging)
             self._check_silence(server)
             is_behind = self.version_number(server) < newest
             server.seconds_behind = server.seconds_behind + TICK_SECONDS if is_behind else 0
             server.lagging = server.seconds_behind > GRACE_SECONDS
-            self._drop_if_gone(server)
+            if server.tunnel:
+                server.tunnel.refuse(server.refusal)
+            self._drop_if_gone(key, server)
             if before != (server.lost, server.lagging):
                 server.notify()
         unavailable = [server for server in servers if server.unavailable]
@@ -188,13 +206,14 @@ class Router:
         if server.seconds_silent > limit and not server.lost:
             server.lost = f"It has been silent for {limit:g} s."
 
-    def _drop_if_gone(self, server: ServerConnection) -> None:
+    def _drop_if_gone(self, key: tuple[str, int], server: ServerConnection) -> None:
         if server.seconds_since_registered is None:
             return
-        server.seconds_since_registered += TICK_SECONDS
+        is_connected = server.tunnel is not None and server.tunnel.is_connected  # An open stream is a registration.
+        server.seconds_since_registered = 0 if is_connected else server.seconds_since_registered + TICK_SECONDS
         if server.seconds_since_registered > FORGET_SECONDS and (server.lost or server.failure) and not server.load:
             server.lost = "It has left."
-            del self._connections[server.address, 0]
+            del self._connections[key]
             log.info("Server %s left.", server.address)
 
     def _start_monitoring(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs a server process: it starts the engine, answers requests, follows the weights, and registers with a trainer."""
+"""Runs a server process: it starts the engine, answers requests, follows the weights, and joins a trainer."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack, suppress
 from importlib.util import find_spec
 from socket import socket
 
-import grpc
 from grpc_health.v1 import health
 
 from bridge.errors import UserError
@@ -17,26 +16,22 @@ from bridge.hf.model_folder import ModelFolder, locate, read_companions
 from bridge.hf.tensor_names import has_tower
 from bridge.net import http as web
 from bridge.net import rpc
-from bridge.net.security import token_metadata, uses_tls
-from bridge.sync.weight_source import WeightSource, is_address
+from bridge.net.security import uses_tls
+from bridge.sync.weight_source import WeightSource
 from rollout.model_identity import describe, digest_weights
 from rollout.processes.environment import search_path
 from rollout.server.gpu.devices import NO_GPUS, gpus_are_hidden, present_gpus, select_gpus, visible_gpus
 from rollout.server.health import report_health
+from rollout.server.joining import Membership, choose_listener, choose_trainer
 from rollout.server.preparing import discard_weights, prepared
 from rollout.server.service import RolloutService
 from rollout.server.settings import ServeSettings
 from rollout.server.weights.follower import Follower
 from rollout.server.weights.gate import Gate
-from rollout.v1.rollout_pb2 import ModelIdentity, RegisterRequest
-from rollout.v1.rollout_pb2_grpc import RegistryServiceStub
+from rollout.v1.rollout_pb2 import ModelIdentity
 
 log = logging.getLogger(__name__)
 
-REGISTER_SECONDS = 1.0
-# A server that a client watches is most likely known to the trainer, so it waits this many intervals between
-# registrations. Hundreds of registrations a second would slow the trainer.
-WATCHED_INTERVALS = 8
 # vLLM reads these when it is imported.
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -51,12 +46,13 @@ def serve(model: str, settings: ServeSettings) -> None:
         raise UserError("Serving needs vLLM. Install Tandem with its `server` extra.")
     if settings.role and (settings.weights or not settings.trainer):
         raise UserError("--role is for a frozen model: give --trainer, and no --weights.")
-    rpc.check_exposure(settings.listen, settings.insecure)
+    if listen := choose_listener(settings):
+        rpc.check_exposure(listen, settings.insecure)
     if settings.weights:
         WeightSource(settings.weights).close()  # Reports a bad address, URL or certificate.
-    trainer = _choose_trainer(settings)
-    # The engine takes a while to start, and a taken port should be reported before that.
-    rpc.Server(settings.listen, {}, settings.insecure).close()
+    trainer = choose_trainer(settings)
+    if listen:  # The engine takes a while to start, and a taken port should be reported before that.
+        rpc.Server(listen, {}, settings.insecure).close()
     http = web.listen(settings.http, settings.insecure) if settings.http else None
     os.environ.update(engine_environment(settings))
     with asyncio.Runner() as runner:
@@ -81,20 +77,6 @@ def engine_environment(settings: ServeSettings) -> dict[str, str]:
             f'{", ".join(present)}. To use the CPU, set CUDA_VISIBLE_DEVICES="".'
         )
     return variables
-
-
-def _choose_trainer(settings: ServeSettings) -> str | None:
-    """Return the address of the trainer to register with, or None if the server should not register."""
-    trainer = settings.trainer or (settings.weights if settings.weights and is_address(settings.weights) else None)
-    advertised = settings.advertise or settings.listen
-    if trainer and rpc.is_wildcard(advertised):
-        if settings.trainer or settings.advertise:
-            raise UserError(f"The trainer cannot dial {advertised}. Give --advertise HOST:PORT.")
-        log.warning(
-            "Not registering, since no trainer can dial %s. To register, give --advertise HOST:PORT.", advertised
-        )
-        return None
-    return trainer
 
 
 def identify(name: str, model: ModelFolder, settings: ServeSettings) -> ModelIdentity:
@@ -139,9 +121,10 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
             discard_weights(model)
         service = RolloutService(engine, gate, follower, settings, identity)
         status = health.aio.HealthServicer()
-        services = service.as_services()
-        server, address = await rpc.start_async_server(settings.listen, services, settings.insecure, status)
-        stack.push_async_callback(server.stop, None)
+        address = None
+        if listen := choose_listener(settings):
+            server, address = await rpc.start_async_server(listen, service.as_services(), settings.insecure, status)
+            stack.push_async_callback(server.stop, None)
 
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -158,34 +141,14 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
             app = await build_app(engine, gate, name, settings)
             tasks.append(web.serve(app, http_socket, uses_tls()))
             log.info("OpenAI's routes are at %s://%s/v1.", "https" if uses_tls() else "http", http_address)
-        if trainer:
-            tasks.append(asyncio.create_task(_register(trainer, settings.advertise or address, service, settings)))
+        membership = Membership(trainer, address, service, settings) if trainer else None
+        if membership:
+            tasks.append(asyncio.create_task(membership.run()))
         for task in tasks:
             stack.callback(task.cancel)
-        log.info("Listening on %s.", address)
+        if membership:
+            stack.push_async_callback(membership.leave)
+        log.info("Listening on %s.", address or "no port, since TLS has no key here")
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if not stop.is_set():
             done.pop().result()
-
-
-async def _register(trainer: str, address: str, service: RolloutService, settings: ServeSettings) -> None:
-    """Register with the trainer again and again, so that the trainer may start later, or restart."""
-    # A plain weight service has no registry, and the follower already reports a source that is down.
-    unlogged = () if settings.trainer else (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAVAILABLE)
-    last_error = None
-    async with rpc.open_async_channel(trainer) as channel:
-        registry = RegistryServiceStub(channel)
-        while True:
-            try:
-                request = RegisterRequest(address=address, role=settings.role or "", state=service.state)
-                await registry.Register(request, metadata=token_metadata(), timeout=10)
-                last_error = None
-            except grpc.aio.AioRpcError as error:
-                if error.code() not in (last_error, *unlogged):
-                    log.warning("Cannot register with %s: %s", trainer, error.details())
-                last_error = error.code()
-            service.is_refused = last_error == grpc.StatusCode.FAILED_PRECONDITION
-            for _ in range(WATCHED_INTERVALS):
-                await asyncio.sleep(REGISTER_SECONDS)
-                if not service.is_watched:
-                    break

@@ -200,8 +200,9 @@ class ServeSettings(EngineSettings):
     weights: str | None = Field(None, min_length=1)
     """Where to pull new weights from: HOST:PORT, a sync folder, or its URL. If unset, the model is frozen."""
 
-    listen: Address = "127.0.0.1:0"
-    """The HOST:PORT on which to answer gRPC requests. Port 0 picks a free port."""
+    listen: Address | None = None
+    """The HOST:PORT on which to answer gRPC requests. Port 0 picks a free port. If this and --advertise are unset, the
+    server listens only on loopback, and takes work over a connection that it opens to the trainer."""
 
     http: Address | None = None
     """The HOST:PORT on which to also serve vLLM's OpenAI-compatible routes. If unset, they are not served."""
@@ -213,7 +214,8 @@ class ServeSettings(EngineSettings):
     """The name of one of vLLM's tool-call parsers, such as hermes. The --http routes need one to accept tools."""
 
     trainer: Address | None = None
-    """The HOST:PORT of the trainer to register with. By default, the --weights address if it is a trainer's."""
+    """The HOST:PORT of the trainer to take work from. By default, the --weights address if it is a trainer's. A server
+    with --http has that default only together with --advertise."""
 
     role: Name | None = None
     """Register as the frozen model of this name in the run's [models]. If unset, the server serves the policy."""
@@ -222,7 +224,7 @@ class ServeSettings(EngineSettings):
     """The server's name in `tandem status` and on the timeline. If empty, its address is shown."""
 
     advertise: Address | None = None
-    """The HOST:PORT at which the trainer can reach this server. If unset, --listen. A server that listens on 0.0.0.0
+    """The HOST:PORT at which the trainer dials this server. If unset, --listen. A server that listens on 0.0.0.0
     registers only if this is set."""
 
     insecure: bool = False

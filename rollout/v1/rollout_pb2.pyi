@@ -536,10 +536,16 @@ class RegisterRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     address: _builtins.str
-    """HOST:PORT at which the trainer can reach the server's RolloutService."""
+    """HOST:PORT at which the trainer can reach the server's RolloutService. An outbound server leaves it empty."""
     role: _builtins.str
     """The frozen model that it serves, by its name in the run's settings. Empty for the model that is trained."""
+    id: _builtins.str
+    """For an outbound server: 32 random lower-case hexadecimal digits, which stay the same when it reconnects."""
+    host: _builtins.str
+    """For an outbound server: its machine's name, to show to people. It has 1 to 64 letters, digits, "_", "." and "-"."""
     @_builtins.property
     def state(self) -> Global___ServerState:
         """The server's current state, so that the trainer knows its version and model before the first reply to Watch."""
@@ -550,10 +556,12 @@ class RegisterRequest(_message.Message):
         address: _builtins.str = ...,
         role: _builtins.str = ...,
         state: Global___ServerState | None = ...,
+        id: _builtins.str = ...,
+        host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "host", b"host", "id", b"id", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

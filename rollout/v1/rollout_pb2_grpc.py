@@ -241,6 +241,7 @@ class RolloutService:
 
 class RegistryServiceStub:
     """Runs beside the trainer, which dials the servers that register with it.
+    An outbound server does not call this. It greets `bridge.v1.TunnelService` with a RegisterRequest.
     """
 
     def __init__(self, channel):
@@ -258,6 +259,7 @@ class RegistryServiceStub:
 
 class RegistryServiceServicer:
     """Runs beside the trainer, which dials the servers that register with it.
+    An outbound server does not call this. It greets `bridge.v1.TunnelService` with a RegisterRequest.
     """
 
     def Register(self, request, context):
@@ -286,6 +288,7 @@ def add_RegistryServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class RegistryService:
     """Runs beside the trainer, which dials the servers that register with it.
+    An outbound server does not call this. It greets `bridge.v1.TunnelService` with a RegisterRequest.
     """
 
     @staticmethod

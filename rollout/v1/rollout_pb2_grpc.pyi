@@ -118,7 +118,9 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class RegistryServiceStub:
-    """Runs beside the trainer, which dials the servers that register with it."""
+    """Runs beside the trainer, which dials the servers that register with it.
+    An outbound server does not call this. It greets `bridge.v1.TunnelService` with a RegisterRequest.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -131,7 +133,9 @@ class RegistryServiceStub:
 
 @_typing.type_check_only
 class RegistryServiceAsyncStub(RegistryServiceStub):
-    """Runs beside the trainer, which dials the servers that register with it."""
+    """Runs beside the trainer, which dials the servers that register with it.
+    An outbound server does not call this. It greets `bridge.v1.TunnelService` with a RegisterRequest.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Register: _aio.UnaryUnaryMultiCallable[_rollout_pb2.RegisterRequest, _rollout_pb2.RegisterResponse]  # type: ignore[assignment]
@@ -140,7 +144,9 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     """
 
 class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Runs beside the trainer, which dials the servers that register with it."""
+    """Runs beside the trainer, which dials the servers that register with it.
+    An outbound server does not call this. It greets `bridge.v1.TunnelService` with a RegisterRequest.
+    """
 
     @_abc_1.abstractmethod
     def Register(
