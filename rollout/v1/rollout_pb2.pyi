@@ -48,6 +48,58 @@ FINISH_REASON_ABORT: FinishReason.ValueType  # 3
 """The server aborted it."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
+class _CacheResult:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CacheResultEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheResult.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CACHE_RESULT_UNSPECIFIED: _CacheResult.ValueType  # 0
+    """No cache was to be loaded."""
+    CACHE_RESULT_LOADED: _CacheResult.ValueType  # 1
+    """It is in the prefix cache."""
+    CACHE_RESULT_OTHER_VERSION: _CacheResult.ValueType  # 2
+    """The server holds another version, or is swapping to one."""
+    CACHE_RESULT_FAILED: _CacheResult.ValueType  # 3
+    """The transfer failed."""
+
+class CacheResult(_CacheResult, metaclass=_CacheResultEnumTypeWrapper):
+    """What became of a cache that a decode server was asked to load."""
+
+CACHE_RESULT_UNSPECIFIED: CacheResult.ValueType  # 0
+"""No cache was to be loaded."""
+CACHE_RESULT_LOADED: CacheResult.ValueType  # 1
+"""It is in the prefix cache."""
+CACHE_RESULT_OTHER_VERSION: CacheResult.ValueType  # 2
+"""The server holds another version, or is swapping to one."""
+CACHE_RESULT_FAILED: CacheResult.ValueType  # 3
+"""The transfer failed."""
+Global___CacheResult: _TypeAlias = CacheResult  # noqa: Y015
+
+class _Phase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    """All of it."""
+    PHASE_PREFILL: _Phase.ValueType  # 1
+    """Only prompts, for decode servers. It should get no other request."""
+    PHASE_DECODE: _Phase.ValueType  # 2
+    """The response, and whatever part of the prompt no prefill server has handed over."""
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
+    """Which part of a request a server computes."""
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+"""All of it."""
+PHASE_PREFILL: Phase.ValueType  # 1
+"""Only prompts, for decode servers. It should get no other request."""
+PHASE_DECODE: Phase.ValueType  # 2
+"""The response, and whatever part of the prompt no prefill server has handed over."""
+Global___Phase: _TypeAlias = Phase  # noqa: Y015
+
 @_typing.final
 class GenerateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -60,6 +112,8 @@ class GenerateRequest(_message.Message):
     ROUTING_START_FIELD_NUMBER: _builtins.int
     DESCRIBE_MODEL_FIELD_NUMBER: _builtins.int
     REPORT_KEPT_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    LOAD_CACHE_FIELD_NUMBER: _builtins.int
     tokens_per_reply: _builtins.int
     """How many tokens to gather in each reply after the first. Zero leaves it to the server."""
     routing_start: _builtins.int
@@ -72,6 +126,8 @@ class GenerateRequest(_message.Message):
     """Asks for the tokens that top-k and top-p kept at each position. It needs a `top_k` from 1 to 512.
     A server that was started without --report-kept-tokens sends none.
     """
+    prefill: _builtins.bool
+    """To a prefill server: compute the prompt's cache under `exact_version`, and reply with `cache`."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -88,6 +144,10 @@ class GenerateRequest(_message.Message):
     def exact_version(self) -> _weights_pb2.Version:
         """This version samples every token: the server waits for it, and keeps it until the request is done."""
 
+    @_builtins.property
+    def load_cache(self) -> Global___PromptCache:
+        """To a decode server: pull this cache of the prompt into the prefix cache, and reply with `cache_result`."""
+
     def __init__(
         self,
         *,
@@ -99,19 +159,25 @@ class GenerateRequest(_message.Message):
         routing_start: _builtins.int | None = ...,
         describe_model: _builtins.bool = ...,
         report_kept_tokens: _builtins.bool = ...,
+        prefill: _builtins.bool = ...,
+        load_cache: Global___PromptCache | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "exact_version", b"exact_version", "min_version", b"min_version", "routing_start", b"routing_start", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "exact_version", b"exact_version", "handover", b"handover", "load_cache", b"load_cache", "min_version", b"min_version", "prefill", b"prefill", "routing_start", b"routing_start", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "describe_model", b"describe_model", "exact_version", b"exact_version", "min_version", b"min_version", "report_kept_tokens", b"report_kept_tokens", "routing_start", b"routing_start", "sampling", b"sampling", "tokens", b"tokens", "tokens_per_reply", b"tokens_per_reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start", "demand", b"demand", "describe_model", b"describe_model", "exact_version", b"exact_version", "handover", b"handover", "load_cache", b"load_cache", "min_version", b"min_version", "prefill", b"prefill", "report_kept_tokens", b"report_kept_tokens", "routing_start", b"routing_start", "sampling", b"sampling", "tokens", b"tokens", "tokens_per_reply", b"tokens_per_reply"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__routing_start: _TypeAlias = _typing.Literal["routing_start"]  # noqa: Y015
     _WhichOneofArgType__routing_start: _TypeAlias = _typing.Literal["_routing_start", b"_routing_start"]  # noqa: Y015
     _WhichOneofReturnType_demand: _TypeAlias = _typing.Literal["min_version", "exact_version"]  # noqa: Y015
     _WhichOneofArgType_demand: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    _WhichOneofReturnType_handover: _TypeAlias = _typing.Literal["prefill", "load_cache"]  # noqa: Y015
+    _WhichOneofArgType_handover: _TypeAlias = _typing.Literal["handover", b"handover"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__routing_start) -> _WhichOneofReturnType__routing_start | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_demand) -> _WhichOneofReturnType_demand | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_handover) -> _WhichOneofReturnType_handover | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -199,8 +265,17 @@ class GenerateResponse(_message.Message):
     ROUTING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     KEPT_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    CACHE_RESULT_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Set on the last reply."""
+    computed_prompt_tokens: _builtins.int
+    """From a server with a `phase`, with the first tokens or a handover's reply: how many of the prompt's tokens it
+    computed, because it had no cache of them.
+    """
+    cache_result: Global___CacheResult.ValueType
+    """The reply to `load_cache`."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sampled tokens, including a final stop token."""
@@ -227,6 +302,10 @@ class GenerateResponse(_message.Message):
     def kept_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeptTokens]:
         """Over all replies, a set for each of the response's tokens. Sets may come ahead of their tokens, but not after them."""
 
+    @_builtins.property
+    def cache(self) -> Global___PromptCache:
+        """The reply to `prefill`. Unset if there is nothing to hand over, as for a very short prompt."""
+
     def __init__(
         self,
         *,
@@ -237,10 +316,13 @@ class GenerateResponse(_message.Message):
         routing: _abc.Iterable[Global___Routing] | None = ...,
         model: Global___ModelIdentity | None = ...,
         kept_tokens: _abc.Iterable[Global___KeptTokens] | None = ...,
+        computed_prompt_tokens: _builtins.int = ...,
+        cache: Global___PromptCache | None = ...,
+        cache_result: Global___CacheResult.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "kept_tokens", b"kept_tokens", "log_probs", b"log_probs", "model", b"model", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cache_result", b"cache_result", "computed_prompt_tokens", b"computed_prompt_tokens", "finish_reason", b"finish_reason", "kept_tokens", b"kept_tokens", "log_probs", b"log_probs", "model", b"model", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -339,6 +421,46 @@ class VersionSpan(_message.Message):
 Global___VersionSpan: _TypeAlias = VersionSpan  # noqa: Y015
 
 @_typing.final
+class PromptCache(_message.Message):
+    """The KV cache of the start of a prompt, which a prefill server keeps until one decode server has pulled it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    LINK_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
+    LOCATION_JSON_FIELD_NUMBER: _builtins.int
+    link: _builtins.str
+    """The prefill server's `cache_link`."""
+    length: _builtins.int
+    """How many of the prompt's tokens it is for."""
+    prompt_digest: _builtins.bytes
+    """The SHA-256 of those tokens, as unsigned little-endian integers of 4 bytes."""
+    location_json: _builtins.str
+    """A JSON object that tells vLLM's KV connector where it is."""
+    @_builtins.property
+    def version(self) -> _weights_pb2.Version:
+        """The version that computed all of it."""
+
+    def __init__(
+        self,
+        *,
+        version: _weights_pb2.Version | None = ...,
+        link: _builtins.str = ...,
+        length: _builtins.int = ...,
+        prompt_digest: _builtins.bytes = ...,
+        location_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "link", b"link", "location_json", b"location_json", "prompt_digest", b"prompt_digest", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptCache: _TypeAlias = PromptCache  # noqa: Y015
+
+@_typing.final
 class ScoreRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -418,6 +540,8 @@ class ServerState(_message.Message):
     ASLEEP_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    CACHE_LINK_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why that is not its source's newest, if that is known."""
     name: _builtins.str
@@ -428,6 +552,10 @@ class ServerState(_message.Message):
     """Whether it is asleep because of a Sleep call."""
     frozen: _builtins.bool
     """Whether it follows no source, and so refuses any request for a trainer's version."""
+    phase: Global___Phase.ValueType
+    """Which part of a request it computes."""
+    cache_link: _builtins.str
+    """For a server with a phase: a name that it shares with the servers that it can exchange caches with."""
     @_builtins.property
     def version(self) -> _weights_pb2.Version:
         """The weight version that the server holds."""
@@ -446,10 +574,12 @@ class ServerState(_message.Message):
         asleep: _builtins.bool = ...,
         frozen: _builtins.bool = ...,
         model: Global___ModelIdentity | None = ...,
+        phase: Global___Phase.ValueType = ...,
+        cache_link: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asleep", b"asleep", "devices", b"devices", "frozen", b"frozen", "model", b"model", "name", b"name", "problem", b"problem", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asleep", b"asleep", "cache_link", b"cache_link", "devices", b"devices", "frozen", b"frozen", "model", b"model", "name", b"name", "phase", b"phase", "problem", b"problem", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
