@@ -23,6 +23,7 @@ from bridge.transfer import framing
 from bridge.transfer.download import Download
 from bridge.transfer.framing import Frame
 from bridge.transfer.manifest import MAX_ENTRIES, MAX_MANIFEST_BYTES, adapter_of, take_snapshot, with_entries
+from bridge.transfer.other_hosts import OtherHosts
 from bridge.transfer.service import SERVICE
 from bridge.v1 import weights_pb2 as wire
 from bridge.v1.weights_pb2_grpc import WeightServiceStub
@@ -34,7 +35,6 @@ MAX_WANTS = 50_000
 # A pull of up to this size comes in one round trip, on one connection.
 MAX_INLINE_BYTES = 16 * 2**20
 MAX_FILE_BYTES = 256 * 2**20
-MAX_HOSTS = 1024
 RECONNECT_SECONDS = 0.1
 # gRPC has one status code for these failures and for a failed TLS handshake, so only its text tells them apart.
 _NO_CONNECTION = re.compile("Failed to connect to remote host|errors resolving|DNS resolution failed")
@@ -42,6 +42,10 @@ _NO_CONNECTION = re.compile("Failed to connect to remote host|errors resolving|D
 
 class _Superseded(ConnectionError):
     """The service dropped a version while it was being pulled, because a newer one replaced it."""
+
+
+class _HostLost(ConnectionError):
+    """A fetch from one of the trainer's other hosts failed, and the service can forward that host's share."""
 
 
 class _NotStarted(ConnectionError):
@@ -99,7 +103,7 @@ class WeightClient:
         self._metadata = token_metadata()
         self._channels = [open_channel(address) for _ in range(connections)]  # Each connects when first used.
         self._stub = WeightServiceStub(self._channels[0])
-        self._remote_channels: dict[str, list[grpc.Channel]] = {}  # To the other hosts in the last manifest.
+        self._other_hosts = OtherHosts(address, connections)
 
     def hold(self, weights: Mapping[str, np.ndarray]) -> None:
         """Make `weights` the arrays that the next pull starts from, and drop any partial download."""
@@ -120,6 +124,10 @@ class WeightClient:
     def adapter(self) -> Adapter | None:
         """The PEFT `config` and the `base_digest` if the weights last returned are a LoRA adapter, or else None."""
         return adapter_of(self._held.manifest)
+
+    def finished_tensors(self) -> dict[str, np.ndarray]:
+        """Return the tensors that the pull in progress has received in full. Any thread may call this."""
+        return self._download.finished_tensors()
 
     def get_version(self) -> int:
         """Return the number of the service's newest version, or -1 if it has none."""
@@ -167,7 +175,7 @@ class WeightClient:
                 if self.bytes_received > received:
                     # Several connections may have been cut, and each fails only when it is next used.
                     retries_left = len(self._channels)
-                elif not isinstance(error, _Superseded):
+                elif not isinstance(error, _Superseded | _HostLost):
                     if not retries_left:
                         raise
                     retries_left -= 1
@@ -199,44 +207,50 @@ class WeightClient:
         self._download.set_manifest(manifest, self._max_bytes)
         if next_frame and not next_frame.reply.deferred:
             self._download.receive(chain([next_frame], frames))
+        forwards = bool(next_frame and next_frame.reply.forwards)
         for _ in range(2):  # The second round fetches entries that failed their digest check after patching.
             if wants := self._download.wants():
-                self._fetch(self._download, wants)
+                self._fetch(self._download, wants, forwards)
         if self._download.wants():
             raise ValueError("It did not send all that was asked for.")
         return True
 
-    def _connect_to_hosts(self, manifest: wire.Manifest) -> None:
-        """Open channels to the other hosts that `manifest` names, and close those to hosts that it no longer names."""
-        named = {entry.address for entry in manifest.entries} - {"", self.address}
-        for address in self._remote_channels.keys() - named:
-            for channel in self._remote_channels.pop(address):
-                channel.close()
-        if len(named) > MAX_HOSTS:
-            raise ValueError(f"The manifest names over {MAX_HOSTS} hosts.")
-        for address in named - self._remote_channels.keys():
-            count = max(1, len(self._channels) // len(named))
-            self._remote_channels[address] = [open_channel(check_address(address)) for _ in range(count)]
+    def _fetch(self, download: Download, wants: list[wire.Want], forwards: bool) -> None:
+        """Fetch each wanted entry from the host that holds it, spread over all the connections.
 
-    def _fetch(self, download: Download, wants: list[wire.Want]) -> None:
-        """Fetch each wanted entry from the host that holds it, spread over all the connections."""
-        self._connect_to_hosts(download.manifest)
-        by_host: dict[str, list[wire.Want]] = defaultdict(list)
-        for want in wants:
-            by_host[download.manifest.entries[want.entry].address].append(want)
-        shares = []
-        for address, host_wants in by_host.items():
-            channels = self._remote_channels.get(address, self._channels)[: len(host_wants)]
-            shares += [(channel, host_wants[first :: len(channels)]) for first, channel in enumerate(channels)]
+        If the service `forwards`, it is asked for the entries of the hosts that this client cannot reach.
+        """
+        direct = self._other_hosts.direct_channels(download.manifest, forwards)
+        shares = self._divide(wants, download.manifest, direct)
         for start in range(0, max(len(share) for _, share in shares), MAX_WANTS):
             # After a failure the calls are cancelled first, which lets the threads end.
             with ThreadPoolExecutor(len(shares)) as threads, ExitStack() as calls:
-                streams = []
+                streams = {}
                 for channel, share in shares:
                     request = wire.FetchRequest(wants=share[start : start + MAX_WANTS], accept_batches=True)
-                    streams.append(self._call(channel, "Fetch", request, calls))
-                for stream in as_completed([threads.submit(download.receive, frames) for frames in streams]):
+                    streams[threads.submit(download.receive, self._call(channel, "Fetch", request, calls))] = channel
+                for stream in as_completed(streams):
+                    if forwards and streams[stream] not in self._channels and _is_lost(stream.exception()):
+                        self._other_hosts.stop_using()
+                        raise _HostLost
                     stream.result()
+
+    def _divide(
+        self, wants: list[wire.Want], manifest: wire.Manifest, direct: Mapping[str, list[grpc.Channel]]
+    ) -> list[tuple[grpc.Channel, list[wire.Want]]]:
+        """Return the channels to fetch on, each with its share of `wants`."""
+        by_holder: dict[str, list[wire.Want]] = defaultdict(list)
+        for want in wants:
+            by_holder[manifest.entries[want.entry].address].append(want)
+        # One host's wants stay together, so that the service can forward them in one call.
+        by_peer: dict[str, list[wire.Want]] = defaultdict(list)
+        for address, held_there in by_holder.items():
+            by_peer[address if address in direct else self.address] += held_there
+        shares = []
+        for address, peer_wants in by_peer.items():
+            channels = direct.get(address, self._channels)[: len(peer_wants)]
+            shares += [(channel, peer_wants[first :: len(channels)]) for first, channel in enumerate(channels)]
+        return shares
 
     def get_manifest(self, version: Version, wait: float) -> wire.Manifest:
         """Return the manifest of exactly `version`, without its weights, waiting up to `wait` seconds for it."""
@@ -255,7 +269,7 @@ class WeightClient:
         with self._translating_errors():
             download.set_manifest(manifest, self._max_bytes)
             while wants := download.wants():
-                self._fetch(download, wants)
+                self._fetch(download, wants, forwards=False)
         snapshot, _ = download.commit()
         return snapshot.weights[entries[0].name]
 
@@ -294,14 +308,20 @@ class WeightClient:
     def close(self) -> None:
         """Close the connections. This also ends a call that another thread is waiting in."""
         self._closed.set()
-        for channel in chain(self._channels, *list(self._remote_channels.values())):
+        for channel in self._channels:
             channel.close()
+        self._other_hosts.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_lost(error: BaseException | None) -> bool:
+    """Whether a fetch failed for any reason but a newer version."""
+    return isinstance(error, grpc.RpcError) and error.code() != grpc.StatusCode.ABORTED
 
 
 def _nothing_listens(error: grpc.RpcError) -> bool:

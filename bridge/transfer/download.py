@@ -84,6 +84,14 @@ class Download:
     def started(self) -> bool:
         return any(item.done or item.content or item.failures for item in self._progress)
 
+    def finished_tensors(self) -> dict[str, np.ndarray]:
+        """Return the tensors that have arrived in full so far. A later manifest may still alter them."""
+        tensors = dict(self._tensors)
+        for item in self._progress:
+            if not item.done or item.buffer is None:
+                tensors.pop(item.entry.name, None)
+        return tensors
+
     def set_manifest(self, manifest: Manifest, max_bytes: int) -> None:
         """Check `manifest` and make it the version to download. Data received for an earlier manifest is kept."""
         held = self._held

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Container, Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import chain, groupby
 from typing import Any
 
 import grpc
@@ -41,6 +41,11 @@ class WeightService:
     def __init__(self, store: WeightStore) -> None:
         self.cache = store.version_cache()
         self.bytes_sent = 0
+        self.fetch_from_host: Callable[[str, wire.FetchRequest], Any] | None = None
+        """If set, this starts a Fetch call to the trainer's host at an address, and returns the call.
+
+        Clients can then fetch the other hosts' entries here. Only `bytes_sent` of those hosts counts them.
+        """
         self._store = store
         self._counting = threading.Lock()
 
@@ -100,7 +105,7 @@ class WeightService:
             if too_large or any(entry.address for entry in entries):
                 ended = threading.Event()
                 context.add_callback(ended.set)
-                yield framing.write(wire.PullReply(deferred=True))
+                yield framing.write(wire.PullReply(deferred=True, forwards=self.fetch_from_host is not None))
                 ended.wait(HANDOVER_SECONDS if context.is_active() else 0)
                 return
             wants = (wire.Want(entry=index, digest=entry.digest) for index, entry in enumerate(entries))
@@ -117,13 +122,39 @@ class WeightService:
         return sum(route.size for route in routes), any(route.plain_bytes for route in routes)
 
     def _fetch(self, request: wire.FetchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
-        def chunks() -> Iterator[Payload]:
-            for want in request.wants:
+        entries = self.cache.newest_entries if self.fetch_from_host else ()
+
+        def host_of(want: wire.Want) -> str:
+            # The address comes from this service's own manifest, so a client cannot choose what is dialled.
+            return entries[want.entry].address if want.entry < len(entries) else ""
+
+        def chunks(wants: Iterable[wire.Want]) -> Iterator[Payload]:
+            for want in wants:
                 held = () if want.HasField("held_bytes") else (want.held_digest,)
                 yield from self._chunks(want, held, True, transfer, context)
 
         with self.cache.transfer(context.cancel) as transfer:
-            yield from framing.write_chunks(chunks(), request.accept_batches)
+            for address, wants in groupby(request.wants, host_of):
+                if address:
+                    part = wire.FetchRequest(wants=wants, accept_batches=request.accept_batches)
+                    yield from self._forward(address, part, transfer, context)
+                else:
+                    yield from framing.write_chunks(chunks(wants), request.accept_batches)
+
+    def _forward(
+        self, address: str, request: wire.FetchRequest, transfer: Transfer, context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        """Yield another host's replies unchanged. Each is read only when the client has taken the one before."""
+        assert self.fetch_from_host
+        call = self.fetch_from_host(address, request)
+        if not context.add_callback(call.cancel):  # The client has gone already.
+            call.cancel()
+        try:
+            for message in call:
+                transfer.last_progress = time.monotonic()
+                yield message
+        except grpc.RpcError as error:
+            context.abort(error.code(), f"The trainer's host at {address}: {error.details()}")
 
     def _chunks(
         self,

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from bridge.hf.tensors import LazyTensors, layout_of
+from bridge.net.rpc import open_channel
+from bridge.net.security import token_metadata
 from bridge.transfer.client import WeightClient
-from bridge.v1.weights_pb2 import Entry
+from bridge.transfer.service import SERVICE
+from bridge.v1.weights_pb2 import Entry, FetchRequest
 from bridge.versions import Version
 
 # How long to wait for a host's manifest. All hosts publish at once, so it only has to finish hashing and encoding.
@@ -26,12 +30,19 @@ class Shards:
 
     def __init__(self, addresses: Sequence[str]) -> None:
         self._clients = {address: WeightClient(address) for address in addresses}
+        # Forwarded fetches have connections of their own, so that they never delay a manifest.
+        self._forwarding = {address: open_channel(address) for address in addresses}
 
     def entries(self, version: Version) -> list[Entry]:
         """Return the other hosts' entries for `version`, each marked with its host's address."""
         with ThreadPoolExecutor(len(self._clients)) as threads:
             by_host = threads.map(lambda client: _entries_at(client, version), self._clients.values())
             return [entry for entries in by_host for entry in entries]
+
+    def start_fetch(self, address: str, request: FetchRequest) -> Any:
+        """Start a Fetch call to one of the hosts, for a client that cannot reach it. Its replies stay serialised."""
+        fetch = self._forwarding[address].unary_stream(f"/{SERVICE}/Fetch", FetchRequest.SerializeToString)
+        return fetch(request, metadata=token_metadata())
 
     def with_own(self, version: Version, own: Mapping[str, np.ndarray]) -> LazyTensors:
         """Return the whole version: this host's tensors `own`, and those of the others, which are fetched when read."""
@@ -51,6 +62,8 @@ class Shards:
     def close(self) -> None:
         for client in self._clients.values():
             client.close()
+        for channel in self._forwarding.values():
+            channel.close()
 
 
 def _entries_at(client: WeightClient, version: Version) -> Sequence[Entry]:

@@ -7,7 +7,7 @@ however many they are.
 
 import threading
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -81,6 +81,12 @@ class VersionCache:
     def problem(self) -> str:
         """Why the newest version cannot be sent, if it cannot."""
         return self._offer.problem
+
+    @property
+    def newest_entries(self) -> Sequence[Entry]:
+        """The entries in the manifest of the newest encoded version, with those that other hosts hold."""
+        manifest = self._offer.manifest
+        return manifest.entries if manifest else ()
 
     def wait(self) -> None:
         """Wait until the last version is encoded. By then the previous one is dropped, unless it is retained."""

@@ -204,10 +204,13 @@ class PullReply(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     DEFERRED_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    FORWARDS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The payload of `chunk` or `batch`, at most 2 MiB. It is first so that a client can find it without copying it."""
     deferred: _builtins.bool
     """The client must call Fetch. While this call stays open, the source keeps the version for a few seconds."""
+    forwards: _builtins.bool
+    """With `deferred`: the source's own Fetch also serves the entries that have an `address`, by forwarding them."""
     @_builtins.property
     def current(self) -> Global___Version:
         """The source's version, when it has nothing newer."""
@@ -233,10 +236,11 @@ class PullReply(_message.Message):
         chunk: Global___Chunk | None = ...,
         deferred: _builtins.bool = ...,
         batch: Global___Batch | None = ...,
+        forwards: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "chunk", b"chunk", "current", b"current", "deferred", b"deferred", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "chunk", b"chunk", "current", b"current", "data", b"data", "deferred", b"deferred", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "chunk", b"chunk", "current", b"current", "data", b"data", "deferred", b"deferred", "forwards", b"forwards", "manifest", b"manifest", "part", b"part"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["current", "manifest", "chunk", "deferred", "batch"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
@@ -372,7 +376,8 @@ class Entry(_message.Message):
     """XXH3-128, big-endian, of the UTF-8 text "NAME DTYPE [D0,D1,...] ROW_START ROW_STOP\\n" and then the range's bytes."""
     address: _builtins.str
     """HOST:PORT of the weight service that holds these bytes. Empty means the one that sent the manifest.
-    If any entry has one, the pull is `deferred`, and each entry is fetched from its own address.
+    If any entry has one, the pull is `deferred`, and each entry is fetched from its own address,
+    or from the source if `PullReply.forwards` is set.
     """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

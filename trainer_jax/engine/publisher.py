@@ -22,8 +22,9 @@ CLOSING_SECONDS = 5
 
 
 class Publisher:
-    """Serves one host's share of each version's tensors. The publisher of process 0 also lists all hosts' shares.
+    """Serves one host's share of each version's tensors.
 
+    The publisher of process 0 also lists all hosts' shares, and forwards them to clients that cannot reach the others.
     The model's `untrained` tensors are in no version. They go only to the sync folder and to clients that ask for them.
     """
 
@@ -63,6 +64,7 @@ class Publisher:
         if host == 0:
             self._shards = Shards(addresses[1:])
             self.service.cache.remote_entries = self._shards.entries
+            self.service.fetch_from_host = self._shards.start_fetch
 
     def publish(self, pieces: Iterable[tuple[int, str, Piece]], step: int) -> Version:
         """Publish what changed since the last version. Reading `pieces` and all the rest goes on in the background."""

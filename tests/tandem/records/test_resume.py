@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import signal
+import socket
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from bridge import WEIGHTS_SEQ_NO, WeightClient
 from bridge.checkpoint.format import Checkpoint
 from bridge.checkpoint.saver import claim
 from bridge.errors import UserError
+from bridge.net.rpc import open_channel
+from bridge.transfer import other_hosts
 from bridge.transfer.manifest import take_snapshot
 from tandem.config import RunConfig
 from tandem.inputs.model import read_model
@@ -21,6 +24,7 @@ from tandem.records.resuming import check_same_model
 from tandem.training import host_checks
 from tests.support import models
 from tests.support.processes import Command, free_address, read_lines
+from tests.support.states import bits
 from tests.support.tiers import repeat
 
 pytestmark = pytest.mark.slow
@@ -121,7 +125,7 @@ def test_a_run_that_is_killed_and_then_stopped_ends_on_the_bits_of_an_unbroken_o
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "9"]
 
 
-def test_two_processes_train_as_one_does_and_each_serves_its_own_tensors(start, unbroken, tmp_path):
+def test_two_processes_train_as_one_does_and_each_serves_its_own_tensors(start, unbroken, tmp_path, monkeypatch):
     listen, run = free_address(), tmp_path / "run"
     hosts = [
         "--trainer.hosts.count",
@@ -141,12 +145,20 @@ def test_two_processes_train_as_one_does_and_each_serves_its_own_tensors(start, 
         first.wait_for(f"holding {step}")
         before, state = client.bytes_received, client.pull()
         assert state[WEIGHTS_SEQ_NO] == step
+        with monkeypatch.context() as firewall:  # For this client, nothing ever answers at the second host's address.
+            firewall.setattr(
+                other_hosts, "open_channel", lambda _: open_channel(f"127.0.0.1:{silent.getsockname()[1]}")
+            )
+            firewall.setattr(other_hosts, "WAIT_SECONDS", 0)
+            assert bits(remote.pull()) == bits(state)
+        assert remote.bytes_received == client.bytes_received
         return state["weights"], client.bytes_received - before
 
     for step in (1, 2):
         (tmp_path / f"hold-{step}").touch()
     first, second = pair()
-    with first, second, WeightClient(listen) as client:
+    silent = socket.create_server(("127.0.0.1", 0))
+    with first, second, silent, WeightClient(listen) as client, WeightClient(listen) as remote:
         weights, whole = pull(1)
         shares = {}
         for entry in client._held.manifest.entries:
