@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
@@ -272,6 +272,13 @@ class WeightClient:
                 self._fetch(download, wants, forwards=False)
         snapshot, _ = download.commit()
         return snapshot.weights[entries[0].name]
+
+    def fetch_frames(self, wants: Sequence[wire.Want]) -> Iterator[Frame]:
+        """Yield the service's replies for `wants` as they are, without applying them."""
+        for start in range(0, len(wants), MAX_WANTS):
+            request = wire.FetchRequest(wants=wants[start : start + MAX_WANTS], accept_batches=True)
+            with self._translating_errors(), ExitStack() as calls:
+                yield from self._call(self._channels[0], "Fetch", request, calls)
 
     def _call(self, channel: grpc.Channel, method: str, request: Any, calls: ExitStack) -> Iterator[Frame]:
         path = f"/{self._service}/{method}"

@@ -1,6 +1,6 @@
 """Lets the host that serves a version reach the tensors that the trainer's other hosts hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,14 +11,17 @@ from bridge.hf.tensors import LazyTensors, layout_of
 from bridge.net.rpc import open_channel
 from bridge.net.security import token_metadata
 from bridge.transfer.client import WeightClient
+from bridge.transfer.framing import Frame
 from bridge.transfer.service import SERVICE
-from bridge.v1.weights_pb2 import Entry, FetchRequest
+from bridge.v1.weights_pb2 import Entry, FetchRequest, Want
 from bridge.versions import Version
 
 # How long to wait for a host's manifest. All hosts publish at once, so it only has to finish hashing and encoding.
 TIMEOUT_SECONDS = 600
 # How often to try again, once a second, to reach a host that does not answer.
 RETRIES = 10
+# A host may send this far ahead of a client that it reaches through process 0. gRPC would otherwise let that grow.
+FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20))
 
 
 class Shards:
@@ -31,7 +34,7 @@ class Shards:
     def __init__(self, addresses: Sequence[str]) -> None:
         self._clients = {address: WeightClient(address) for address in addresses}
         # Forwarded fetches have connections of their own, so that they never delay a manifest.
-        self._forwarding = {address: open_channel(address) for address in addresses}
+        self._forwarding = {address: open_channel(address, FIXED_WINDOW) for address in addresses}
 
     def entries(self, version: Version) -> list[Entry]:
         """Return the other hosts' entries for `version`, each marked with its host's address."""
@@ -43,6 +46,10 @@ class Shards:
         """Start a Fetch call to one of the hosts, for a client that cannot reach it. Its replies stay serialised."""
         fetch = self._forwarding[address].unary_stream(f"/{SERVICE}/Fetch", FetchRequest.SerializeToString)
         return fetch(request, metadata=token_metadata())
+
+    def fetch_frames(self, address: str, wants: Sequence[Want]) -> Iterator[Frame]:
+        """Yield the replies of the host at `address` for `wants`."""
+        return self._clients[address].fetch_frames(wants)
 
     def with_own(self, version: Version, own: Mapping[str, np.ndarray]) -> LazyTensors:
         """Return the whole version: this host's tensors `own`, and those of the others, which are fetched when read."""
