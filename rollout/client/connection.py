@@ -15,6 +15,7 @@ from bridge.net.tunnel_channel import TunnelChannel
 from bridge.versions import Version, from_wire
 from rollout.client.request import UnusableReply
 from rollout.model_identity import Expected
+from rollout.server.errors import LEAVING
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
 
@@ -30,6 +31,8 @@ WARNING_SECONDS = 60
 # So a server's reported problem is shown only once the server has been known for this long.
 OLD_PROBLEM_SECONDS = 5
 MAX_TIMEOUT_FACTOR = 16
+# A leaving server keeps its calls until it has been silent for this long, since their last replies may be on the way.
+HAND_BACK_SECONDS = 5
 # How many busy periods are kept for the timeline, which is enough for one step.
 MAX_BUSY_PERIODS = 64
 # A shorter pause between calls does not end a busy period.
@@ -82,6 +85,8 @@ class ServerConnection:
         # Its health.
         self.lost = ""
         """Why its state is no longer arriving. Empty while it is."""
+        self.is_leaving = False
+        """Whether it was told to stop. It then gets no new calls, and the end of a call is not a failure."""
         self.lagging = False
         """Whether it has been behind the other servers' version for too long to wait for it."""
         self.seconds_silent = 0.0
@@ -189,7 +194,7 @@ class ServerConnection:
         return from_wire(self.state.version).satisfies(required)
 
     def _will_have_version(self, required: Version | None) -> bool:
-        return not self.unavailable and (not self.lagging or self.has_version(required))
+        return not (self.unavailable or self.is_leaving) and (not self.lagging or self.has_version(required))
 
     def accepts(self, required: Version | None) -> bool:
         """Return whether to assign it a request. After a failure it gets one at a time, until it has answered one."""
@@ -238,6 +243,7 @@ class ServerConnection:
             self._show_problem_from = time.monotonic() + OLD_PROBLEM_SECONDS
         has_changed = self.lost or state != self.state
         self.state = state
+        self.is_leaving = state.leaving
         self.seconds_silent = 0
         self.lost = ""
         if has_changed:
@@ -264,6 +270,8 @@ class ServerConnection:
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise
+            if LEAVING in tuple(error.trailing_metadata() or ()):
+                self.record_leaving()
             self._record_failure(error.details() or error.code().name)
         except UnusableReply as error:
             self._record_failure(str(error))
@@ -274,14 +282,21 @@ class ServerConnection:
             self._calls.discard(scope)
             self._busy_periods[-1][1] = time.time()
         # Behind a load balancer, only a new connection can reach another server.
-        if self.failure and not (self.watched or self._calls):
+        if (self.failure or self.is_leaving) and not (self.watched or self._calls):
+            self.is_leaving = False
             await self.close()
 
     def record_success(self) -> None:
         self.failure = ""
         self.failures = 0
 
+    def record_leaving(self) -> None:
+        self.is_leaving = True
+        self.notify()
+
     def _record_failure(self, failure: str) -> None:
+        if self.is_leaving:
+            return
         now = time.monotonic()
         was_logged = self.failure or (self.watched and self.mismatch)
         if not was_logged and now >= self._next_failure_warning:
@@ -293,6 +308,8 @@ class ServerConnection:
 
     def evict(self) -> None:
         """End the server's running calls, so that their requests continue on other servers."""
+        if self.is_leaving and self.seconds_silent < HAND_BACK_SECONDS:
+            return
         running = [scope for scope in self._calls if not scope.expired()]
         if running and self.lost:
             self._was_evicted = True

@@ -179,7 +179,9 @@ class ServerPool(RegistryServiceServicer):
                     server.tokens += len(reply.tokens)
                     if reply.weight_versions:
                         server.record_success()
-                    if request.is_stopped:
+                    if reply.leaving:
+                        server.record_leaving()
+                    if request.is_stopped or reply.leaving:
                         break
                 if not request.result.finish_reason:
                     raise UnusableReply("It aborted the request.")

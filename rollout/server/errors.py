@@ -4,6 +4,8 @@ from bridge.errors import UserError
 
 # The trailing metadata with which a server marks an INVALID_ARGUMENT status as caused by `ContextExceeded`.
 PROMPT_TOO_LONG = ("tandem-reason", "prompt-too-long")
+# The same for an UNAVAILABLE status, if the server was told to stop.
+LEAVING = ("tandem-reason", "leaving")
 
 
 class ContextExceeded(UserError):

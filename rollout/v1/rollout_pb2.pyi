@@ -268,6 +268,7 @@ class GenerateResponse(_message.Message):
     COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     CACHE_RESULT_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Set on the last reply."""
     computed_prompt_tokens: _builtins.int
@@ -276,6 +277,8 @@ class GenerateResponse(_message.Message):
     """
     cache_result: Global___CacheResult.ValueType
     """The reply to `load_cache`."""
+    leaving: _builtins.bool
+    """With FINISH_REASON_ABORT: the server was told to stop, and has sent all the tokens that it sampled. Continue elsewhere."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sampled tokens, including a final stop token."""
@@ -319,10 +322,11 @@ class GenerateResponse(_message.Message):
         computed_prompt_tokens: _builtins.int = ...,
         cache: Global___PromptCache | None = ...,
         cache_result: Global___CacheResult.ValueType = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cache_result", b"cache_result", "computed_prompt_tokens", b"computed_prompt_tokens", "finish_reason", b"finish_reason", "kept_tokens", b"kept_tokens", "log_probs", b"log_probs", "model", b"model", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "cache_result", b"cache_result", "computed_prompt_tokens", b"computed_prompt_tokens", "finish_reason", b"finish_reason", "kept_tokens", b"kept_tokens", "leaving", b"leaving", "log_probs", b"log_probs", "model", b"model", "routing", b"routing", "tokens", b"tokens", "weight_versions", b"weight_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -542,6 +546,7 @@ class ServerState(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     CACHE_LINK_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why that is not its source's newest, if that is known."""
     name: _builtins.str
@@ -556,6 +561,8 @@ class ServerState(_message.Message):
     """Which part of a request it computes."""
     cache_link: _builtins.str
     """For a server with a phase: a name that it shares with the servers that it can exchange caches with."""
+    leaving: _builtins.bool
+    """Whether it was told to stop. It takes no more work, and is about to end its running calls. This ends a Watch call."""
     @_builtins.property
     def version(self) -> _weights_pb2.Version:
         """The weight version that the server holds."""
@@ -576,10 +583,11 @@ class ServerState(_message.Message):
         model: Global___ModelIdentity | None = ...,
         phase: Global___Phase.ValueType = ...,
         cache_link: _builtins.str = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asleep", b"asleep", "cache_link", b"cache_link", "devices", b"devices", "frozen", b"frozen", "model", b"model", "name", b"name", "phase", b"phase", "problem", b"problem", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asleep", b"asleep", "cache_link", b"cache_link", "devices", b"devices", "frozen", b"frozen", "leaving", b"leaving", "model", b"model", "name", b"name", "phase", b"phase", "problem", b"problem", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -75,6 +75,7 @@ class RolloutServiceServicer:
 
     def Score(self, request, context):
         """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them.
+        UNAVAILABLE, with the trailing metadata `tandem-reason: leaving`: the server was told to stop. Ask another.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,7 +42,9 @@ class RolloutServiceStub:
     UNAVAILABLE: this server does not hold the requested version yet, or is stopping. Ask again.
     """
     Score: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]
-    """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them."""
+    """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them.
+    UNAVAILABLE, with the trailing metadata `tandem-reason: leaving`: the server was told to stop. Ask another.
+    """
     Watch: _grpc.UnaryStreamMultiCallable[_rollout_pb2.WatchRequest, _rollout_pb2.ServerState]
     """Streams the server's state: at once, after each change, and about once a second for as long as its engine responds."""
     Sleep: _grpc.UnaryStreamMultiCallable[_rollout_pb2.SleepRequest, _rollout_pb2.SleepResponse]
@@ -64,7 +66,9 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     UNAVAILABLE: this server does not hold the requested version yet, or is stopping. Ask again.
     """
     Score: _aio.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]  # type: ignore[assignment]
-    """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them."""
+    """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them.
+    UNAVAILABLE, with the trailing metadata `tandem-reason: leaving`: the server was told to stop. Ask another.
+    """
     Watch: _aio.UnaryStreamMultiCallable[_rollout_pb2.WatchRequest, _rollout_pb2.ServerState]  # type: ignore[assignment]
     """Streams the server's state: at once, after each change, and about once a second for as long as its engine responds."""
     Sleep: _aio.UnaryStreamMultiCallable[_rollout_pb2.SleepRequest, _rollout_pb2.SleepResponse]  # type: ignore[assignment]
@@ -95,7 +99,9 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.ScoreRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.ScoreResponse, _abc.Awaitable[_rollout_pb2.ScoreResponse]]:
-        """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them."""
+        """Returns the model's logprobs of given tokens, as distillation needs. INVALID_ARGUMENT: it cannot score them.
+        UNAVAILABLE, with the trailing metadata `tandem-reason: leaving`: the server was told to stop. Ask another.
+        """
 
     @_abc_1.abstractmethod
     def Watch(

@@ -19,6 +19,7 @@ TOKEN_SECONDS = 0.01
 
 class Engine:
     responds, is_live, rounds_float32, needs_weights = True, True, False, False
+    is_aborted = False
 
     def __init__(self):
         self.version, self.asleep, self._awake = NO_VERSION, False, asyncio.Lock()
@@ -39,12 +40,18 @@ class Engine:
         draws = random.Random(asked.seed)
         for position in range(asked.max_new_tokens):
             await asyncio.sleep(TOKEN_SECONDS)
+            if self.is_aborted:
+                yield wire.GenerateResponse(finish_reason=wire.FINISH_REASON_ABORT)
+                return
             async with self._awake:
                 span = wire.VersionSpan(version=to_wire(self.version), start=position, end=position + 1)
             end = wire.FINISH_REASON_LENGTH if span.end == asked.max_new_tokens else None
             yield wire.GenerateResponse(
                 tokens=[draws.randrange(6, 42)], log_probs=[-4], weight_versions=[span], finish_reason=end
             )
+
+    def abort_requests(self):
+        self.is_aborted = True
 
     async def set_version(self, version):
         self.version = version
