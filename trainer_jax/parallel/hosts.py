@@ -22,6 +22,9 @@ PIECE_BYTES = 2**23
 def join(settings: HostSettings) -> int:
     """Connect to the other processes, and return this one's index. Call it before anything else uses JAX."""
     jax.config.update("jax_enable_preemption_service", False)  # That service would take SIGTERM for itself.
+    # Hosts reach one program through different Python calls. If it records them, it differs between the hosts, and with
+    # JAX 0.12 their collectives then wait for each other for ever.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     options: dict[str, Any] = {}
     if not settings.detect:
         address = str(settings.coordinator)

@@ -48,6 +48,8 @@ cache_key._hash_accelerator_config = cache_key._hash_devices
 try_cache("own folders", f"{cache}/b{index}")
 try_cache("shared", f"{cache}/c")
 largest, calls = max(sizes), []
+total = lambda: jax.jit(lambda x: x.sum()).lower(jax.ShapeDtypeStruct((8,), "int32", sharding=spread))
+program = ((lambda: total())() if hosts.index() else total()).as_text(debug_info=True)
 lockstep.register(own := {index})  # A set has no JSON form, so it can arrive only as this host's own.
 
 @lockstep.on_every_host(recoverable=True)
@@ -74,7 +76,7 @@ else:
     arrays = np.array([[-1, 2, 3]], np.int16), np.arange(3000, dtype=np.float32)
     outer(({"x": array} for array in arrays), own, lockstep.LeaderOnly("secret"), rate=0.5)
     lockstep.release()
-print(json.dumps({"arrived": arrived, "largest": largest, "hits": hits, "calls": calls}))
+print(json.dumps({"arrived": arrived, "largest": largest, "hits": hits, "calls": calls, "program": program}))
 """
 
 
@@ -101,6 +103,10 @@ def test_a_value_of_any_size_reaches_every_process_in_pieces_of_bounded_size(rep
 def test_either_every_process_finds_a_program_in_the_cache_or_none_does(reports):
     for report in reports:
         assert report["hits"] == {"own keys": False, "own folders": False, "shared": True}
+
+
+def test_a_program_is_the_same_on_hosts_that_reach_it_through_different_calls(reports):
+    assert reports[0]["program"] == reports[1]["program"]
 
 
 def test_after_calls_that_failed_every_host_runs_the_next_one_once_with_the_same_arrays(reports):
