@@ -15,6 +15,9 @@ from bridge.net.rpc import check_address
 # A function or a data set that is given in Python appears in the settings as the text `<python>:NAME`.
 OBJECT_PREFIX = "<python>:"
 
+# The default size of the cache in which servers and relays keep a source's model.
+CACHE_GIGABYTES = 200
+
 _objects: dict[str, Any] = {}
 
 

@@ -150,7 +150,7 @@ def _add_train(commands: Any) -> None:
         "train",
         "train",
         "Run only the trainer, for servers that run elsewhere.",
-        "Start each server with `tandem serve MODEL --weights HOST:PORT`, where HOST:PORT is this trainer's "
+        "Start each server with `tandem serve --weights HOST:PORT`, where HOST:PORT is this trainer's "
         "weights.listen. Servers may join and leave at any time.",
     )
     parser.add_argument(
@@ -234,9 +234,12 @@ def _add_serve(commands: Any) -> None:
         "Run one vLLM server that follows a trainer's weights.",
         "Without --weights it serves MODEL unchanged, for example as a teacher or a judge.",
     )
-    parser.usage = "%(prog)s MODEL [--weights SOURCE] [--SETTING VALUE ...]"
+    parser.usage = "%(prog)s [MODEL] [--weights SOURCE] [--SETTING VALUE ...]"
     parser.add_argument(
-        "MODEL", help="A HuggingFace folder or hub name. Its own weights are served until the first version arrives."
+        "MODEL",
+        nargs="?",
+        help="A HuggingFace folder or hub name. Its own weights are served until the first version arrives. Without "
+        "it, the model and its settings come from --weights.",
     )
     _add_settings(parser, "serve")
     parser.add_argument(

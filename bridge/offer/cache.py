@@ -20,11 +20,11 @@ from filelock import FileLock, Timeout
 
 from bridge.errors import UserError
 from bridge.offer.source import OfferSource, chunks_from
+from bridge.settings import CACHE_GIGABYTES
 from bridge.v1.offer_pb2 import OfferedFile
 
 log = logging.getLogger(__name__)
 
-DEFAULT_GIGABYTES = 200
 # The cache leaves this much of its disk free.
 RESERVED_BYTES = 2**28
 WAIT_SECONDS = 1
@@ -57,7 +57,7 @@ def link_or_copy(file: Path, target: Path) -> None:
 class Cache:
     """Keeps up to `gigabytes` in `folder`, and drops the entries that were used least recently."""
 
-    def __init__(self, folder: str | None = None, gigabytes: float = DEFAULT_GIGABYTES) -> None:
+    def __init__(self, folder: str | None = None, gigabytes: float = CACHE_GIGABYTES) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "models")
         self.folder = Path(folder or default).expanduser().absolute()
         self.max_bytes = int(gigabytes * 1e9)

@@ -84,7 +84,7 @@ class FolderOffer:
             if not source.base:
                 self._write(source)
         except Exception as error:
-            raise UserError(f"Cannot write to {self._url}: {error}") from error
+            raise UserError(f"Cannot write a version's config and tokenizer to {self._url}: {error}") from error
         copying = threading.Thread(target=self._write_or_warn, args=(source,), name="base", daemon=True)
         if source.base:
             copying.start()
@@ -99,6 +99,8 @@ class FolderOffer:
         try:
             self._write(source)
         except Exception as error:
+            if source.is_closed:  # The trainer's next start goes on with it.
+                return
             log.warning("Cannot write the base to %s, so the servers that read it need MODEL: %s", self._url, error)
             with suppress(Exception):  # The versions need the space, and servers should not wait for the offer.
                 self._remove_all_but(set())

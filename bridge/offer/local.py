@@ -49,6 +49,10 @@ class LocalOffer:
         content = self._contents[sha256]
         return content if isinstance(content, Path) else None
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def close(self) -> None:
         self._closed.set()
 
@@ -68,10 +72,10 @@ class LocalOffer:
         try:
             with content.open("rb") as opened:
                 for chunk in chunks_from(opened, min(offset, content.stat().st_size)):
-                    if self._closed.is_set():
+                    if self.is_closed:
                         break
                     yield chunk
         except OSError as error:
             raise UserError(f"The trainer cannot read its model's file {content}: {error.strerror}.") from None
-        if self._closed.is_set():
+        if self.is_closed:
             raise ConnectionError("The trainer is stopping.")

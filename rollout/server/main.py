@@ -20,6 +20,7 @@ from bridge.net.security import uses_tls
 from bridge.sync.weight_source import WeightSource
 from rollout.model_identity import describe, digest_weights
 from rollout.processes.environment import search_path
+from rollout.server.fetching.model import fetched_model
 from rollout.server.gpu.devices import NO_GPUS, gpus_are_hidden, present_gpus, select_gpus, visible_gpus
 from rollout.server.health import report_health
 from rollout.server.joining import Membership, choose_listener, choose_trainer
@@ -40,8 +41,8 @@ ENVIRONMENT = {
 }
 
 
-def serve(model: str, settings: ServeSettings) -> None:
-    """Run until a signal arrives or the engine dies."""
+def serve(model: str | None, settings: ServeSettings) -> None:
+    """Run until a signal arrives or the engine dies. Without a `model`, take the one of `settings.weights`."""
     if find_spec("vllm") is None:
         raise UserError("Serving needs vLLM. Install Tandem with its `server` extra.")
     if settings.role and (settings.weights or not settings.trainer):
@@ -98,9 +99,15 @@ def identify(name: str, model: ModelFolder, settings: ServeSettings) -> ModelIde
     return identity
 
 
-async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: tuple[socket, str] | None) -> None:
+async def _serve(
+    name: str | None, settings: ServeSettings, trainer: str | None, http: tuple[socket, str] | None
+) -> None:
     async with AsyncExitStack() as stack:
-        given = ModelFolder(name)
+        fetched = None
+        if name is None:
+            fetched = stack.enter_context(fetched_model(settings))
+            name, settings = fetched.name, fetched.settings
+        given = fetched.folder if fetched else ModelFolder(name)
         # A trainer's versions are never in MXFP4, and only a GPU has kernels for it.
         keeps_mxfp4 = not settings.weights and bool(visible_gpus())
         drafts = bool(settings.speculative_tokens)
@@ -116,7 +123,9 @@ async def _serve(name: str, settings: ServeSettings, trainer: str | None, http: 
         gate = Gate(settings.drain)
         follower = None
         if settings.weights:
-            follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank, drafts)
+            follower = Follower(engine, gate, model, settings.weights, settings.max_lora_rank, drafts, bool(fetched))
+            if fetched:
+                fetched.hand_over(follower)
         if model is not given:
             discard_weights(model)
         service = RolloutService(engine, gate, follower, settings, identity)

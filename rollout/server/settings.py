@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     field_serializer,
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from bridge.settings import Address, Anchored, Section, absolute_if_present
+from bridge.settings import CACHE_GIGABYTES, Address, Anchored, Section, absolute_if_present
 
 # Tandem sets these engine arguments itself. Training would silently go wrong with other values.
 RESERVED_ENGINE_ARGS = (
@@ -199,6 +200,12 @@ class ServeSettings(EngineSettings):
 
     weights: str | None = Field(None, min_length=1)
     """Where to pull new weights from: HOST:PORT, a sync folder, or its URL. If unset, the model is frozen."""
+
+    cache_dir: str | None = Field(None, min_length=1)
+    """Where a server without MODEL keeps what it downloads. By default tandem/models in XDG_CACHE_HOME or ~/.cache."""
+
+    cache_gigabytes: NonNegativeFloat = CACHE_GIGABYTES
+    """How much that cache keeps. A larger model is still served, but is downloaded at each start."""
 
     listen: Address | None = None
     """The HOST:PORT on which to answer gRPC requests. Port 0 picks a free port. If this and --advertise are unset, the

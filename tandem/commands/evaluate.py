@@ -27,11 +27,13 @@ from bridge.versions import NO_VERSION, Version
 from rollout.model_identity import Files, describe, difference
 from tandem.config import RunConfig, load_config
 from tandem.inputs.model import CheckedModel, read_model
+from tandem.inputs.offer import offering
 from tandem.inputs.rollout_args import make_args
 from tandem.inputs.tasks import read_evaluator
 from tandem.launch.launcher import Launcher, plan_servers
 from tandem.launch.placement import Placement
 from tandem.reporting.console import ConsoleReporter, print_scores
+from tandem.reporting.join_command import log_join_command
 from tandem.reporting.status_service import StatusService
 
 log = logging.getLogger(__name__)
@@ -86,7 +88,12 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
     listen = _listen_address(config, placement, sends_weights)
     status = StatusService(progress, args.servers)
     results = []
-    with progress.shown(), launcher.running_without_trainer(model.folder.path, listen, status, weights):
+    with (
+        progress.shown(),
+        offering(config, model, has_versions=sends_weights) as offer,
+        launcher.running_without_trainer(model.folder.path, listen, status, weights, offer) as address,
+    ):
+        log_join_command(config, address)
         for number, candidate in enumerate(candidates or [Candidate(config.model.path, 0, {}, {})]):
             version = _publish(store, number, candidate, config, model) if sends_weights else NO_VERSION
             evaluation = evaluator.run(version, candidate.step, launcher.on_wait)

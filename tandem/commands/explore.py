@@ -4,7 +4,7 @@ import logging
 import time
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,13 @@ from rollout.v1.status_pb2 import GetStatusRequest
 from rollout.v1.status_pb2_grpc import StatusServiceStub
 from tandem.config import RunConfig, load_config
 from tandem.inputs.model import read_model, run_identity
+from tandem.inputs.offer import offering
 from tandem.inputs.rollout_args import distills, make_args
 from tandem.inputs.tasks import count_steps, read_tasks
 from tandem.launch.launcher import Launcher, plan_servers
 from tandem.records.run_folder import RunFolder
 from tandem.reporting.console import ConsoleReporter
+from tandem.reporting.join_command import log_join_command
 from tandem.reporting.metrics import sample_metrics
 from tandem.reporting.recorder import recording
 from tandem.reporting.sinks import check_sinks
@@ -78,7 +80,13 @@ class _Explorer:
         config = self._config
         placement = plan_servers(config, beside_trainer=False, updates=weights is not None)
         launcher = Launcher(config, placement, self._args.servers, self.run.logs, self.progress)
-        with launcher.running_without_trainer(self._model.folder.path, config.buffer.listen, self._status, weights):
+        policy = self._model.folder.path
+        with (
+            # If there are weights to follow, their trainer offers the model.
+            nullcontext() if weights else offering(config, self._model, has_versions=False) as offer,
+            launcher.running_without_trainer(policy, config.buffer.listen, self._status, weights, offer) as address,
+        ):
+            log_join_command(config, address, weights and config.weights.listen)
             yield launcher.on_wait
 
     def _make_scheduler(self, position: Position, bound: StalenessBound | None) -> Scheduler:

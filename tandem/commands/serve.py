@@ -16,6 +16,8 @@ from tandem.doctor.host import require_host
 def main(arguments: Namespace, flags: dict[str, Any]) -> None:
     from_variable = {} if arguments.settings_from is None else _read_settings(arguments.settings_from)
     settings = validate(ServeSettings, from_variable | flags)
+    if arguments.MODEL is None and not settings.weights:
+        raise UserError("Give MODEL, or a source to take the model from with --weights. See `tandem serve --help`.")
     hide_in_output(settings.model_dump())
     require_host(trainer=False, servers=[settings])
     from rollout.server.main import serve  # Only now, so that a mistake is reported without this slow import.

@@ -45,6 +45,7 @@ from tandem.launch.launcher import Launcher
 from tandem.launch.placement import Placement
 from tandem.records.run_folder import RunFolder
 from tandem.reporting.console import ConsoleReporter, print_comparison
+from tandem.reporting.join_command import log_join_command
 from tandem.reporting.recorder import recording
 from tandem.reporting.sinks import check_sinks
 from tandem.reporting.status_service import StatusService
@@ -211,6 +212,8 @@ def _run_loop(plan: _Plan, run: RunFolder, progress: ConsoleReporter, start: "St
         trainer = stack.enter_context(open_trainer(config, plan.model, launcher.services(status)))
         if plan.placement.servers:
             _check_reachable(trainer.address)
+        if pool:
+            log_join_command(config, trainer.address, trainer.address)
         if start.step:
             log.info("Resuming from step %d.", start.step)
         if 0 < start.step < plan.last_step:

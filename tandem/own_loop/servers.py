@@ -23,10 +23,12 @@ from rollout.kept_tokens import Truncation
 from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs.model import CheckedModel
+from tandem.inputs.offer import offering
 from tandem.launch.colocation import Colocation
 from tandem.launch.launcher import Launcher
 from tandem.launch.placement import Placement
 from tandem.reporting.console import REMINDER_SECONDS, ConsoleReporter
+from tandem.reporting.join_command import log_join_command
 from tandem.reporting.status_service import StatusService
 
 if TYPE_CHECKING:  # It imports JAX.
@@ -83,9 +85,11 @@ class Servers:
             stack.enter_context(closing(self._publisher))
             status = StatusService(self._progress, self._pool)
             services = {**self._publisher.as_services(several_hosts=False), **self._launcher.services(status)}
+            services |= stack.enter_context(offering(config, model, config.weights.folder))
             self.address = stack.enter_context(Server(config.weights.listen, services, config.insecure)).address
             stack.enter_context(closing(self._launcher))
             self._stack = stack.pop_all()
+        log_join_command(config, self.address, self.address)
 
     @property
     def has_started_any(self) -> bool:

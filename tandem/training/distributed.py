@@ -21,6 +21,7 @@ from bridge.versions import Version
 from rollout.sample import Sample
 from tandem.config import RunConfig
 from tandem.inputs.model import CheckedModel
+from tandem.inputs.offer import offering
 from tandem.training.host_checks import check_same_settings, check_shared_folder
 from tandem.training.recipe import checkpoint_info, make_recipe
 from tandem.training.stop_signals import StopSignals
@@ -174,6 +175,8 @@ def open_trainer(config: RunConfig, model: CheckedModel, services: Services) -> 
     with ExitStack() as stack:
         signals = stack.enter_context(closing(StopSignals()))
         stack.enter_context(closing(publisher))
+        if hosts.index() == 0 and not config.algorithm.is_supervised:
+            services = {**services, **stack.enter_context(offering(config, model, config.weights.folder))}
         host, port = split_address(config.weights.listen)
         listen = f"{host}:{port + hosts.index() if port else 0}"
         all_services = {**publisher.as_services(hosts.several()), **services}

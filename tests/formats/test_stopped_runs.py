@@ -98,7 +98,10 @@ def test_the_buffer_keeps_its_records_and_takes_new_ones(project):
 
 def test_the_trainer_publishes_into_the_sync_folder_and_prunes_the_oldest_version(project):
     old, new = project
-    assert sorted(path.name for path in (new / "sync").iterdir()) == [f"global_step_{n}" for n in (1, 2, 3, 4)]
+    assert {path.name for path in (new / "sync").iterdir()} == {
+        "tandem_model",
+        *(f"global_step_{n}" for n in (1, 2, 3, 4)),
+    }
     assert marker(published(new, 1)) == marker(published(old, 1))
     # Version 2 is published again, from the checkpoint and under a new lineage.
     assert marker(published(new, 2))["lineage"] != marker(published(old, 2))["lineage"]
