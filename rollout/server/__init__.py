@@ -13,5 +13,6 @@ From the top down, so that each part imports only those listed after it:
     latent_cache.py    refuses a model that needs a cache of latents
     log_redaction.py   keeps secrets out of the log
     cpu/, gpu/         what each kind of device needs
+    leaving.py         hands the running requests back on SIGTERM
     settings.py, errors.py
 """

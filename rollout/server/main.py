@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import time
 from contextlib import AsyncExitStack, suppress
 from importlib.util import find_spec
@@ -24,6 +23,7 @@ from rollout.server.fetching.model import fetched_model
 from rollout.server.gpu.devices import NO_GPUS, gpus_are_hidden, present_gpus, select_gpus, visible_gpus
 from rollout.server.health import report_health
 from rollout.server.joining import Membership, choose_listener, choose_trainer
+from rollout.server.leaving import CLOSE_SECONDS, THREAD_SECONDS, exit_within, stop_on_signals
 from rollout.server.preparing import discard_weights, prepared
 from rollout.server.service import RolloutService
 from rollout.server.settings import ServeSettings
@@ -133,12 +133,9 @@ async def _serve(
         address = None
         if listen := choose_listener(settings):
             server, address = await rpc.start_async_server(listen, service.as_services(), settings.insecure, status)
-            stack.push_async_callback(server.stop, None)
+            stack.push_async_callback(lambda: server.stop(CLOSE_SECONDS if service.is_leaving else None))
 
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop = stop_on_signals()
         tasks = [asyncio.create_task(work) for work in (stop.wait(), engine.watch(), service.handle_sleeps())]
         tasks.append(asyncio.create_task(report_health(status, service)))
         if follower:
@@ -159,5 +156,9 @@ async def _serve(
             stack.push_async_callback(membership.leave)
         log.info("Listening on %s.", address or "no port, since TLS has no key here")
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if not stop.is_set():
+        if stop.is_set():
+            log.info("Handing the running requests back, and stopping.")
+            await service.leave()
+        else:
             done.pop().result()
+    exit_within(THREAD_SECONDS)

@@ -12,7 +12,8 @@ from bridge.errors import UserError
 from bridge.net.rpc import Services
 from bridge.redaction import redact_text
 from bridge.versions import from_wire, to_wire
-from rollout.server.errors import PROMPT_TOO_LONG, ContextExceeded
+from rollout.server.errors import LEAVING, PROMPT_TOO_LONG, ContextExceeded
+from rollout.server.leaving import Departure, Leaving
 from rollout.server.settings import ServeSettings
 from rollout.server.weights.follower import Follower
 from rollout.server.weights.gate import Gate, WrongVersion
@@ -47,6 +48,7 @@ class RolloutService(RolloutServiceServicer):
         self._model = model
         self.is_refused = False
         """Whether the trainer has refused this server for having the wrong model."""
+        self._departure = Departure()
         self._watched_at = -2 * REPORT_SECONDS
         self._sleeps: asyncio.Queue[tuple[asyncio.Event, asyncio.Event]] = asyncio.Queue()
 
@@ -60,10 +62,14 @@ class RolloutService(RolloutServiceServicer):
         return self._engine.is_live
 
     @property
+    def is_leaving(self) -> bool:
+        return self._departure.has_begun
+
+    @property
     def is_ready(self) -> bool:
         """Whether it can answer requests, and has neither refused its source's last version nor been refused itself."""
         refused_a_version = self._follower is not None and bool(self._follower.refusal)
-        return self.is_live and not (self._engine.asleep or refused_a_version or self.is_refused)
+        return self.is_live and not (self._engine.asleep or refused_a_version or self.is_refused or self.is_leaving)
 
     @property
     def state(self) -> wire.ServerState:
@@ -75,7 +81,14 @@ class RolloutService(RolloutServiceServicer):
             asleep=self._engine.asleep,
             frozen=self._follower is None,
             model=self._model,
+            leaving=self.is_leaving,
         )
+
+    async def leave(self) -> None:
+        """Take no more work, and end each running request with the tokens that it has so far."""
+        self._departure.begin()
+        self._gate.notify()
+        await self._departure.hand_back(self._engine.abort_requests)
 
     def as_services(self) -> Services:
         return {SERVICE: partial(add_RolloutServiceServicer_to_server, self)}
@@ -91,12 +104,18 @@ class RolloutService(RolloutServiceServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "It is frozen: it was started without --weights.")
         try:
             async with (
+                self._departure.call() as has_tokens,
                 self._gate.request(required, kind == "exact_version", VERSION_WAIT_SECONDS),
                 aclosing(self._engine.generate(request)) as replies,
             ):
                 async for reply in replies:
+                    has_tokens()
+                    if reply.finish_reason == wire.FINISH_REASON_ABORT:
+                        reply.leaving = await self._departure.is_imminent()
                     # Not `yield`, so that a cancelled call unwinds here and releases the gate at once.
                     await context.write(reply)
+        except Leaving:
+            await context.write(wire.GenerateResponse(finish_reason=wire.FINISH_REASON_ABORT, leaving=True))
         except ContextExceeded as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), trailing_metadata=(PROMPT_TOO_LONG,))
         except UserError as error:
@@ -109,8 +128,11 @@ class RolloutService(RolloutServiceServicer):
 
     async def Score(self, request: wire.ScoreRequest, context: grpc.aio.ServicerContext) -> wire.ScoreResponse:
         try:
-            async with self._gate.request(None, exact=True, timeout=0):  # One version must score every token.
+            # One version must score every token.
+            async with self._departure.call(), self._gate.request(None, exact=True, timeout=0):
                 return await self._engine.score(list(request.tokens), request.start)
+        except Leaving:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "It is shutting down.", trailing_metadata=(LEAVING,))
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
@@ -118,8 +140,10 @@ class RolloutService(RolloutServiceServicer):
         while True:
             state = self.state
             self._watched_at = time.monotonic()
-            if self._engine.responds:  # Silence tells the client that the engine has hung.
+            if self._engine.responds or state.leaving:  # Silence tells the client that the engine has hung.
                 await context.write(state)
+            if state.leaving:  # An open call would hold up the exit.
+                return
             with suppress(TimeoutError):
                 async with asyncio.timeout(REPORT_SECONDS):
                     while self.state == state:
@@ -149,6 +173,8 @@ class RolloutService(RolloutServiceServicer):
                 asleep.set()
                 self._gate.notify()
                 await call_ended.wait()
+                if self.is_leaving:  # It must not wake, since the trainer may still be using the GPU.
+                    await asyncio.Event().wait()
             self._gate.notify()
 
     def _problem(self) -> str:
