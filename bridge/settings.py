@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from bridge.errors import UserError
 from bridge.net.rpc import check_address
@@ -127,7 +127,17 @@ class WeightSettings(Section):
     servers can sync through it. If unset, versions are only served over gRPC."""
 
     keep: int = Field(3, ge=1)
-    """How many of the newest versions are kept in `weights.folder`."""
+    """How many of the newest versions are kept in `weights.folder`. Older ones stay while a kept delta needs them."""
+
+    whole_every: int = Field(1, ge=1)
+    """`weights.folder` gets a whole model every this many steps, and only deltas in between. Only Tandem reads deltas,
+    so leave this at 1 if another engine loads each version from the folder."""
+
+    @model_validator(mode="after")
+    def _check_deltas_have_a_folder(self) -> Self:
+        if self.whole_every > 1 and not self.folder:
+            raise ValueError("whole_every has no effect without weights.folder. Set a folder, or remove the setting")
+        return self
 
 
 class RelaySettings(Section):

@@ -27,7 +27,7 @@ class Pulled(NamedTuple):
 
     version: Version
     weights: dict[str, np.ndarray]
-    changed: dict[str, np.ndarray | None] | None  # See `WeightClient.changed`. It is None for a sync folder.
+    changed: dict[str, np.ndarray | None] | None  # See `WeightClient.changed`. It is None if read whole from a folder.
 
 
 def is_address(source: str) -> bool:
@@ -38,7 +38,7 @@ def is_address(source: str) -> bool:
 class WeightSource:
     """Follows `source`, which is a weight service's address or a sync folder's path or URL.
 
-    `held` and `in_place` are as for `WeightClient`. A sync folder always returns new arrays.
+    `held` and `in_place` are as for `WeightClient`. A version that a sync folder gives whole comes in new arrays.
 
     A version has only the tensors that are trained. If `untrained` is given, each pull also brings the model's other
     tensors up to date, starting from these. They never change within a run, so they are downloaded once.
@@ -58,12 +58,13 @@ class WeightSource:
             if untrained is not None:
                 self._untrained_client = WeightClient(source, held=untrained, service=UNTRAINED_SERVICE)
         else:
-            self.client = FolderClient(source, held, with_untrained=untrained is not None)
+            self.client = FolderClient(source, held, in_place, untrained)
         self.untrained: dict[str, np.ndarray] = {}
-        """The untrained tensors that go with the last version."""
+        """The untrained tensors that go with the last version. It stays the same object while they do not change."""
         self.problem = ""
         """Why the last poll failed."""
         self._last = NO_VERSION
+        self._untrained_number = NO_VERSION.number
         self._closed = False
         self._was_down = False
         self._last_content: object = None
@@ -74,9 +75,7 @@ class WeightSource:
         """Return the source's version if it differs from the last one returned, waiting up to `wait` seconds."""
         if (state := self.client.pull_if_newer(self._last.number, wait=wait)) is None:
             return None
-        changed = None
-        if isinstance(self.client, WeightClient):  # The positions are large, so the client must not keep them.
-            changed, self.client.changed = self.client.changed, {}
+        changed, self.client.changed = self.client.changed, {}  # The positions are large, so it must not keep them.
         earlier = self._last, self._last_content
         self._last = NO_VERSION  # If the next line fails, the next pull must return this version again.
         self.untrained = self._pull_untrained()
@@ -91,12 +90,17 @@ class WeightSource:
             return self.client.untrained
         if not self._untrained_client:
             return {}
+        is_first = self._untrained_number == NO_VERSION.number
+        wait = HASHING_SECONDS if is_first else 0
         try:
-            state = self._untrained_client.pull_if_newer(NO_VERSION.number, wait=HASHING_SECONDS)
+            state = self._untrained_client.pull_if_newer(self._untrained_number, wait=wait)
         except NoSuchService:  # A plain weight service, whose versions are all that there is.
             return {}
-        if state is None:
+        if state is None and is_first:
             raise ConnectionError(f"The weight service at {self.client.address} did not send its untrained tensors.")
+        if state is None:
+            return self.untrained
+        self._untrained_number = state[WEIGHTS_SEQ_NO]
         return state["weights"]
 
     def poll(self) -> Pulled | None:
@@ -140,8 +144,7 @@ class WeightSource:
 
     def replace_held(self, weights: Mapping[str, np.ndarray]) -> None:
         """Make the next pull start from `weights`, which are a copy of the arrays last pulled, and release those."""
-        if isinstance(self.client, WeightClient):
-            self.client.hold(weights)
+        self.client.hold(weights)
 
     def close(self) -> None:
         self._closed = True

@@ -47,7 +47,9 @@ class Publisher:
         self._untrained.offer(held)
         self._folder: FolderPublisher | None = None
         if settings.folder:
-            self._folder = FolderPublisher(settings.folder, settings.keep, config, files, adapter, as_lazy(held))
+            self._folder = FolderPublisher(
+                settings.folder, settings.keep, config, files, adapter, as_lazy(held), settings.whole_every
+            )
         self._shards: Shards | None = None
         self._exchange = PieceExchange()
         self._devices_free = threading.Event()
@@ -84,7 +86,7 @@ class Publisher:
         version = Version(self.lineage, step)
         self._store.push_update(version, collect, self._config, self._files, self._adapter)
         if self._folder:
-            self._folder.publish_when_ready(version, self.service.cache.newest_weights, self._shards)
+            self._folder.publish_from(version, self.service.cache, self._shards)
         return version
 
     def wait_for_devices(self) -> None:
