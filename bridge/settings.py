@@ -142,7 +142,11 @@ class WeightSettings(Section):
 
 class RelaySettings(Section):
     listen: Address
-    """The HOST:PORT address at which the relay serves the weights."""
+    """The HOST:PORT address at which servers reach the relay."""
+
+    trainer: Address | None = None
+    """The HOST:PORT of the trainer, or of another relay, from which the relay's servers get their work. If unset,
+    SOURCE, unless that is a sync folder."""
 
     insecure: bool = False
     """Allow listening beyond loopback without a token in TANDEM_TOKEN."""

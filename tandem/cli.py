@@ -44,7 +44,8 @@ COMMON_SETTINGS = {
         "--max-model-len N": "The most tokens in a prompt and its response.",
     },
     "relay": {
-        "--listen HOST:PORT": "Where to serve the weights. It is required.",
+        "--listen HOST:PORT": "Where servers reach the relay. It is required.",
+        "--trainer HOST:PORT": "Where their work comes from, if SOURCE is a sync folder.",
         "--insecure": "Allow listening beyond loopback without a token in TANDEM_TOKEN.",
     },
 }
@@ -367,10 +368,10 @@ def _add_relay(commands: Any) -> None:
         commands,
         "relay",
         "relay",
-        "Pull each version of the weights once, and serve it to many servers.",
-        "Point those servers' --weights at this relay, to take load off the trainer or off a slow link.",
+        "Pull each version once for many servers, and carry their work.",
+        "Point those servers' --weights at this relay, and only the relay needs to reach the trainer.",
     )
-    parser.usage = "%(prog)s SOURCE --listen HOST:PORT [--insecure]"
+    parser.usage = "%(prog)s SOURCE --listen HOST:PORT [--trainer HOST:PORT] [--insecure]"
     parser.add_argument("SOURCE", help=SOURCE_HELP)
     _add_settings(parser, "relay")
 

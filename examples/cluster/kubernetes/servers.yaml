@@ -24,7 +24,7 @@ spec:
             - Qwen/Qwen3-8B
             - --max-model-len=4096
             - --weights=tandem-relay:7700
-            # A relay passes on no registrations.
+            # The servers can reach the trainer, so they need not register through the relay.
             - --trainer=tandem-trainer:7700
             - --listen=0.0.0.0:7701
             - --advertise=$(POD_IP):7701
