@@ -91,7 +91,7 @@ async def _open_to_write(value: LazyArray | SplitArray, block: Shape, info: Any,
         process_index=process,
     )
     # Only process 0 writes the array's metadata.
-    mode = {"assume_metadata": True} if process else {"create": True}
+    mode: dict[str, Any] = {"assume_metadata": True} if process else {"create": True}
     return await tensorstore.open(spec.json, open=True, context=info.ts_context, **mode)
 
 

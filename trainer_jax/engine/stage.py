@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from trainer_jax.engine.compiling import Precompiler, abstract_results
-from trainer_jax.engine.gradient import Loss, MicrobatchTerms, TwoPasses, add_gradient
+from trainer_jax.engine.gradient import Loss, MicrobatchTerms, Saved, TwoPasses, add_gradient
 from trainer_jax.kernels.dtypes import with_exact_products
 from trainer_jax.model.transformer import Carry, Scores, Transformer, carry_shardings
 from trainer_jax.model.weights import Params
@@ -28,6 +28,15 @@ class Border(NamedTuple):
 
     forward: Link
     backward: Link
+
+
+class _InFlight(NamedTuple):
+    """A micro-batch whose backward pass is still to come."""
+
+    output: Carry
+    saved: Saved
+    batch: Microbatch
+    carry: Carry | None
 
 
 class _Stage:
@@ -114,28 +123,32 @@ class EarlyStage(_Stage):
         This is the schedule called 1F1B. Both sides of a border use its two links in the same order.
         """
         ahead = self.model.stage.later
-        in_flight: deque[tuple[Carry, Any, Microbatch, Carry | None]] = deque()
+        in_flight: deque[_InFlight] = deque()
         d_carry = None
         for number in range(len(batches) + ahead):
             inputs = self._receive(batches[number], before) if number < len(batches) else None
             _send_back(d_carry, before)
             if inputs:
-                jax.block_until_ready(in_flight[-1][0] if in_flight else None)
-                in_flight.append((*self._start(self._forward, (), *inputs), *inputs))
-                self._precompile_backward(gradient, inputs[0])
-                after.forward.send(in_flight[-1][0])
+                jax.block_until_ready(in_flight[-1].output if in_flight else None)
+                in_flight.append(self._start_forward(gradient, *inputs))
+                after.forward.send(in_flight[-1].output)
             if number >= ahead:
-                d_output = after.backward.receive(in_flight[0][0])
-                gradient, d_carry = self._backward(*self._states, gradient, d_output, *in_flight.popleft()[1:])
+                gradient, d_carry = self._start_backward(gradient, in_flight.popleft(), after)
         _send_back(d_carry, before)
         return gradient
 
-    def _precompile_backward(self, gradient: Params, batch: Microbatch) -> None:
-        def arguments(each: Microbatch) -> tuple[Any, ...]:
+    def _start_forward(self, gradient: Params, batch: Microbatch, carry: Carry | None) -> _InFlight:
+        def backward_arguments(each: Microbatch) -> tuple[Any, ...]:
             inputs = each, self.carry_layout(each)
             return (*self._states, gradient, *abstract_results(self._forward, *self._states, *inputs), *inputs)
 
-        self._precompiler.compile(self._backward, batch, arguments)
+        output, saved = self._start(self._forward, (), batch, carry)
+        self._precompiler.compile(self._backward, batch, backward_arguments)
+        return _InFlight(output, saved, batch, carry)
+
+    def _start_backward(self, gradient: Params, oldest: _InFlight, after: Border) -> Any:
+        d_output = after.backward.receive(oldest.output)
+        return self._backward(*self._states, gradient, d_output, oldest.saved, oldest.batch, oldest.carry)
 
 
 class LastStage(_Stage):
@@ -147,11 +160,18 @@ class LastStage(_Stage):
         super().__init__(model, previous, widths_to_compile)
         graphdef, is_critic = self._graphdef, model.is_critic
 
-        def score(trained: Any, frozen: Any, batch: Microbatch, carry: Carry | None, *of_head: Any) -> Scores:
+        def score(
+            trained: Any,
+            frozen: Any,
+            batch: Microbatch,
+            carry: Carry | None,
+            entropy_learns: bool = False,
+            loss: Any = None,
+        ) -> Scores:
             merged = nnx.merge(graphdef, trained, frozen)
             if is_critic:
                 return merged.values(batch, carry)
-            return merged.log_probs(batch, temperature, *of_head, carry=carry)
+            return merged.log_probs(batch, temperature, entropy_learns, loss, carry)
 
         self._score = score
         self._programs: dict[Any, Any] = {}
@@ -187,7 +207,7 @@ class LastStage(_Stage):
         return gradient, jax.device_get(running)
 
     def trace_gradient(self, loss: Loss, batch: Microbatch) -> jax.stages.Traced:
-        inputs = self.model.trained.layout, {}, batch, self.carry_layout(batch)
+        inputs: tuple[Any, ...] = self.model.trained.layout, {}, batch, self.carry_layout(batch)
         traced: jax.stages.Traced = self._gradient_program(loss).trace(*self._states, *inputs)
         return traced
 

@@ -35,7 +35,7 @@ class StagedModel:
         self.runtime = runtime
         self.is_critic = critic
         meshes = stage_meshes(runtime.mesh)
-        self.stages = [
+        self.stages: list[Transformer] = [
             Transformer(
                 architecture,
                 replace(runtime, mesh=mesh),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from bridge.checkpoint.format import Checkpoint, Info
+from bridge.checkpoint.lazy_arrays import OPEN_LAZILY
 from bridge.checkpoint.saver import Saver
 from bridge.errors import UserError
 from bridge.hf.fp8 import quantized_parameters
@@ -205,20 +206,22 @@ def save(trainer, folder, model, step=1):
 
 
 def stored(checkpoint):
-    return {name: checkpoint.restore(name) for name in ("params", "optimizer")}
+    stores = {name: checkpoint.restore(name, type_handler_registry=OPEN_LAZILY) for name in ("params", "optimizer")}
+    return jax.tree.map(lambda store: store.read().result(), stores)
 
 
 def test_steps_checkpoints_and_versions_are_those_of_one_device(make_trainer, deep, samples, tmp_path):
     staged, single = (make_trainer(deep, mesh=mesh, **TRAINING) for mesh in (FOUR, {"fsdp": 1}))
+    first, second, published = {}, {}, {}
     for name, trainer in {"staged": staged, "single": single}.items():
-        first = trainer.step(samples)
+        first[name] = trainer.step(samples)
+        published[name] = own_weights(trainer.policy, "bfloat16")
         saver = save(trainer, tmp_path / name, deep)
-        published = own_weights(trainer.policy, "bfloat16")
-        trainer.metrics, trainer.published = (first, trainer.step(samples)), published
+        second[name] = trainer.step(samples)  # It runs while the checkpoint is being written.
         saver.wait()
-    for ours, theirs in zip(staged.metrics, single.metrics, strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-4)
-    assert staged.metrics[0]["grad_norm"] == pytest.approx(single.metrics[0]["grad_norm"], rel=1e-5)
+    assert first["staged"] == pytest.approx(first["single"], rel=1e-4, abs=1e-6)
+    # A few updated weights round to another bfloat16 value.
+    assert second["staged"] == pytest.approx(second["single"], rel=1e-2, abs=1e-4)
     [copy] = staged.policy.model.copies.values()
     np.testing.assert_array_equal(copy, weights_of(staged.policy)["embedding.weight"])
 
@@ -227,9 +230,9 @@ def test_steps_checkpoints_and_versions_are_those_of_one_device(make_trainer, de
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6, strict=True), ours, theirs)
 
     # Each mesh opens the other's checkpoint, and publishes the same bits from it.
-    for writer, reader, name in (staged, single, "staged"), (single, staged, "single"):
+    for reader, name in (single, "staged"), (staged, "single"):
         reader.policy.restore(checkpoints[name])
-        np.testing.assert_equal(own_weights(reader.policy, "bfloat16"), writer.published)
+        np.testing.assert_equal(own_weights(reader.policy, "bfloat16"), published[name])
     save(staged, tmp_path / "again", deep).wait()
     jax.tree.map(np.testing.assert_array_equal, stored(Checkpoint(tmp_path / "again" / "1")), theirs)
     [copy] = staged.policy.model.copies.values()
