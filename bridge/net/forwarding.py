@@ -61,7 +61,8 @@ class Forwarder:
                 context.set_details(f"The call went through over {MAX_HOPS} relays. Is a relay its own source?")
                 return
             metadata = self._metadata + ((HOP, "1"),) * hops
-            call: Any = self._channel.stream_stream(method)(_until_cancelled(requests), metadata=metadata)
+            start_call: Any = self._channel.stream_stream(method)
+            call = start_call(_until_cancelled(requests), metadata=metadata)
             if not context.add_callback(call.cancel):  # The client has gone already.
                 call.cancel()
             for reply in call:

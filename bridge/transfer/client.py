@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from threading import Event, Lock
 from typing import Any, Self
 
@@ -238,18 +238,21 @@ class WeightClient:
     def _divide(
         self, wants: list[wire.Want], manifest: wire.Manifest, direct: Mapping[str, list[grpc.Channel]]
     ) -> list[tuple[grpc.Channel, list[wire.Want]]]:
-        """Return the channels to fetch on, each with its share of `wants`."""
-        by_holder: dict[str, list[wire.Want]] = defaultdict(list)
+        """Return the channels to fetch on, each with its share of `wants`.
+
+        Each host gets calls of its own, even through the service. They all start at once, and a host retains a version
+        only while it is being read. Read one after another, the later hosts might never still have the version.
+        """
+        by_host: dict[str, list[wire.Want]] = defaultdict(list)
         for want in wants:
-            by_holder[manifest.entries[want.entry].address].append(want)
-        # One host's wants stay together, so that the service can forward them in one call.
-        by_peer: dict[str, list[wire.Want]] = defaultdict(list)
-        for address, held_there in by_holder.items():
-            by_peer[address if address in direct else self.address] += held_there
+            by_host[manifest.entries[want.entry].address].append(want)
+        own_channels = cycle(self._channels)
+        calls_per_host = max(1, len(self._channels) // max(1, len(by_host.keys() - direct.keys())))
         shares = []
-        for address, peer_wants in by_peer.items():
-            channels = direct.get(address, self._channels)[: len(peer_wants)]
-            shares += [(channel, peer_wants[first :: len(channels)]) for first, channel in enumerate(channels)]
+        for address, host_wants in by_host.items():
+            channels = direct.get(address) or list(islice(own_channels, calls_per_host))
+            channels = channels[: len(host_wants)]
+            shares += [(channel, host_wants[first :: len(channels)]) for first, channel in enumerate(channels)]
         return shares
 
     def get_manifest(self, version: Version, wait: float) -> wire.Manifest:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Collection
 from threading import Thread
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -45,8 +46,9 @@ class _Host:
         """Check that the host answers, and is this trainer's. At another site, its address may be a stranger's."""
         channel = self.channels[0]
         try:
+            health: Any = health_pb2_grpc.HealthStub(channel)
             # The health check has no token, so only a weight service ever sees that.
-            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=SERVICE), PROBE_SECONDS)
+            health.Check(health_pb2.HealthCheckRequest(service=SERVICE), PROBE_SECONDS)
             reply = WeightServiceStub(channel).GetVersion(wire.GetVersionRequest(), PROBE_SECONDS, token_metadata())
         except (grpc.RpcError, ValueError):  # A closed channel raises the second.
             self.close()  # Otherwise it would try to connect every second.

@@ -21,7 +21,7 @@ TIMEOUT_SECONDS = 600
 # How often to try again, once a second, to reach a host that does not answer.
 RETRIES = 10
 # A host may send this far ahead of a client that it reaches through process 0. gRPC would otherwise let that grow.
-FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20))
+FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2 * 2**20))
 
 
 class Shards:
@@ -44,7 +44,7 @@ class Shards:
 
     def start_fetch(self, address: str, request: FetchRequest) -> Any:
         """Start a Fetch call to one of the hosts, for a client that cannot reach it. Its replies stay serialised."""
-        fetch = self._forwarding[address].unary_stream(f"/{SERVICE}/Fetch", FetchRequest.SerializeToString)
+        fetch: Any = self._forwarding[address].unary_stream(f"/{SERVICE}/Fetch", FetchRequest.SerializeToString)
         return fetch(request, metadata=token_metadata())
 
     def fetch_frames(self, address: str, wants: Sequence[Want]) -> Iterator[Frame]:

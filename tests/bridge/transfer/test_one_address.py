@@ -179,6 +179,29 @@ def test_a_version_that_is_replaced_during_a_forwarded_fetch_is_pulled_again(tra
         assert bits(client.pull()) == bits(trainer.newest)
 
 
+def test_every_host_retains_the_version_that_a_slow_client_is_pulling(trainer, routes):
+    """Otherwise such a client would start again for ever, if each step changes most of the weights."""
+    routes |= dict.fromkeys(trainer.others, free_address())
+    first = trainer.publish(random_state(0, tensors=3, size=2**23))
+    all_have_started = threading.Barrier(2, lambda: trainer.publish(random_state(1, tensors=3, size=2**23)), 60)
+    forward = trainer.services[0].fetch_from_host
+
+    class HeldBack:
+        def __init__(self, address, request):
+            self.call = forward(address, request)
+            self.cancel = self.call.cancel
+
+        def __iter__(self):
+            yield next(self.call)
+            all_have_started.wait()
+            yield from self.call
+
+    trainer.services[0].fetch_from_host = HeldBack
+    with WeightClient(trainer.address, connections=1) as client:
+        assert bits(client.pull()) == bits(first)
+    assert trainer.stores[0].get_version() == 1
+
+
 def test_a_host_that_process_0_has_lost_too_is_named(trainer, routes):
     trainer.publish()
     trainer.servers[1].close()
