@@ -33,9 +33,9 @@ train() {
 
 # Slurm does not restart a task that fails. After SIGTERM a server exits with 0.
 serve() {
-    local port=$((7800 + SLURM_LOCALID))
-    until tandem serve Qwen/Qwen3-8B --max-model-len 4096 --devices "$SLURM_LOCALID" \
-        --weights "$FIRST_NODE:7700" --listen "0.0.0.0:$port" --advertise "$SLURMD_NODENAME:$port"; do
+    # With a trap, this shell outlasts SIGTERM, so the task runs until the server has handed its requests back.
+    trap exit TERM
+    until tandem serve --weights "$FIRST_NODE:7700"; do
         sleep 30
     done
 }
@@ -45,7 +45,8 @@ trainers=$(IFS=,; echo "${nodes[*]:0:TRAINER_NODES}")
 servers=$(IFS=,; echo "${nodes[*]:TRAINER_NODES}")
 
 srun --nodelist="$servers" --nodes="$server_nodes" --ntasks=$((server_nodes * SLURM_GPUS_ON_NODE)) \
-    --ntasks-per-node="$SLURM_GPUS_ON_NODE" --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --label bash -c serve &
+    --ntasks-per-node="$SLURM_GPUS_ON_NODE" --gpus-per-task=1 --cpu-bind=none \
+    --kill-on-bad-exit=0 --wait=0 --label bash -c serve &
 
 status=0
 srun --nodelist="$trainers" --nodes="$TRAINER_NODES" --ntasks="$TRAINER_NODES" \

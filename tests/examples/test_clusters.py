@@ -13,7 +13,7 @@ import yaml
 
 from bridge.net.rpc import split_address
 from bridge.settings import RelaySettings
-from rollout.server.health import LIVENESS, READINESS
+from rollout.server.joining import choose_trainer, is_outbound
 from rollout.server.settings import ServeSettings
 from tandem.cli import parse
 from tandem.config import RunConfig, load_config, validate
@@ -45,14 +45,15 @@ STAND_INS = {
 
 
 def settings_of(words, trainer_config=None):
-    """What the command would run with. A server must have the model and the length of the trainer."""
+    """What the command would run with. A server that names a model must have the trainer's, and its length."""
     args, flags = parse(words)
     if hasattr(args, "CONFIG"):
         return load_config(ROOT / args.CONFIG if (ROOT / args.CONFIG).is_file() else CONFIG, flags)
     if args.command == "relay":
         return validate(RelaySettings, flags)
     settings, config = validate(ServeSettings, flags), trainer_config or load_config(CONFIG, {})
-    assert (args.MODEL, settings.max_model_len) == (config.model.path, config.rollout.max_total_tokens)
+    if args.MODEL:
+        assert (args.MODEL, settings.max_model_len) == (config.model.path, config.rollout.max_total_tokens)
     return settings
 
 
@@ -90,7 +91,9 @@ def pods():
 
 
 def port_of(settings):
-    return split_address(settings.listen if hasattr(settings, "listen") else settings.weights.listen)[1]
+    if isinstance(settings, ServeSettings):
+        return split_address(settings.http)[1]
+    return split_address(settings.weights.listen if isinstance(settings, RunConfig) else settings.listen)[1]
 
 
 @pytest.mark.slow
@@ -103,12 +106,7 @@ def test_slurm_starts_one_trainer_on_two_nodes_and_a_server_on_each_other_gpu(tm
     hosts = [each.trainer.hosts for each in trainers]
     assert [(each.advertise, each.index, each.count) for each in hosts] == [("a", 0, 2), ("b", 1, 2)]
     assert {each.coordinator for each in hosts} == {"a:7600"}
-    assert [(each.advertise, each.devices) for each in servers] == [
-        (f"{node}:{7800 + gpu}", [gpu]) for node in "cd" for gpu in (0, 1)
-    ]
-    for server in servers:
-        assert server.weights == f"a:{port_of(trainers[0])}"
-        assert split_address(server.advertise)[1] == port_of(server)
+    assert [(each.weights, is_outbound(each)) for each in servers] == [(f"a:{port_of(trainers[0])}", True)] * 4
 
 
 @pytest.mark.parametrize(("trainer_status", "requeued"), [(0, False), (2, False), (143, True)])
@@ -123,28 +121,28 @@ def test_slurm_starts_nothing_if_no_node_is_left_for_servers(tmp_path):
 
 def test_probes_and_services_use_the_port_that_each_pod_listens_on(pods):
     for container, settings in pods.values():
-        probed = {probe["grpc"]["port"] for name, probe in container.items() if name.endswith("Probe")}
+        probes = [probe for name, probe in container.items() if name.endswith("Probe")]
+        probed = {probe["httpGet" if isinstance(settings, ServeSettings) else "grpc"]["port"] for probe in probes}
         assert probed == {port["containerPort"] for port in container["ports"]} == {port_of(settings)}
     for service in of_kind("Service"):
         (port,) = service["spec"]["ports"]
         assert port.get("targetPort", port["port"]) == port_of(pods[service["spec"]["selector"]["app"]][1])
 
 
-def test_a_server_is_restarted_by_its_liveness_and_only_left_out_by_its_readiness(pods):
+def test_a_server_is_restarted_by_its_liveness(pods):
     container, _ = pods["tandem-server"]
-    probed = [container[probe]["grpc"].get("service", "") for probe in ("livenessProbe", "readinessProbe")]
-    assert probed == [LIVENESS, READINESS]
+    assert container["livenessProbe"]["httpGet"]["path"] == "/health"
 
 
-def test_weights_go_through_the_relay_and_registrations_to_the_trainer(pods):
+def test_weights_and_work_go_through_the_relay(pods):
     behind = {
         f"{each['metadata']['name']}:{each['spec']['ports'][0]['port']}": each["spec"]["selector"]["app"]
         for each in of_kind("Service")
     }
     server = pods["tandem-server"][1]
-    assert behind[server.weights] == "tandem-relay"
-    assert behind[server.trainer] == behind[parse(pods["tandem-relay"][0]["args"])[0].SOURCE] == "tandem-trainer"
-    assert server.advertise == f"{POD_IP}:{port_of(server)}"
+    assert behind[server.weights] == behind[choose_trainer(server)] == "tandem-relay"
+    assert behind[parse(pods["tandem-relay"][0]["args"])[0].SOURCE] == "tandem-trainer"
+    assert is_outbound(server)
     # JobSet makes a Service under its own name.
     assert of_kind("JobSet")[0]["metadata"]["name"] not in [each["metadata"]["name"] for each in of_kind("Service")]
 

@@ -21,33 +21,24 @@ spec:
           image: registry.example.com/tandem-server:0.1.0
           args:
             - serve
-            - Qwen/Qwen3-8B
-            - --max-model-len=4096
             - --weights=tandem-relay:7700
-            # The servers can reach the trainer, so they need not register through the relay.
-            - --trainer=tandem-trainer:7700
-            - --listen=0.0.0.0:7701
-            - --advertise=$(POD_IP):7701
+            # Only the probes use this port. A server that has it takes work only with --trainer.
+            - --http=0.0.0.0:8000
+            - --trainer=tandem-relay:7700
           env:
             - name: TANDEM_TOKEN
               valueFrom: {secretKeyRef: {name: tandem, key: token}}
-            - name: POD_IP
-              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
-            - containerPort: 7701
-          # The port opens only once the model is downloaded and vLLM has started.
+            - containerPort: 8000
+          # It answers only once the trainer has sent the model and vLLM has started.
           startupProbe:
-            grpc: {port: 7701}
+            httpGet: {path: /health, port: 8000}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 180
-          # Fails while it cannot answer from the trainer's weights. A restart would not help with that.
-          readinessProbe:
-            grpc: {port: 7701, service: rollout.v1.RolloutService}
-            timeoutSeconds: 5
           # Fails once the engine is silent. Three minutes leave room for a step that compiles a kernel.
           livenessProbe:
-            grpc: {port: 7701}
+            httpGet: {path: /health, port: 8000}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 18
