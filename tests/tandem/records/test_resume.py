@@ -17,6 +17,7 @@ from bridge.checkpoint.saver import claim
 from bridge.errors import UserError
 from bridge.net.rpc import open_channel
 from bridge.transfer import other_hosts
+from bridge.sync.weight_source import WeightSource
 from bridge.transfer.manifest import take_snapshot
 from tandem.config import RunConfig
 from tandem.inputs.model import read_model
@@ -186,10 +187,10 @@ def test_two_processes_train_as_one_does_and_each_serves_its_own_tensors(start, 
         )
 
 
-@pytest.mark.parametrize("mesh", ["", repeat("--trainer.mesh.pipeline 2")])
-def test_two_processes_publish_only_their_changes_and_end_on_the_checkpoints_bits(start, tmp_path, mesh):
+@pytest.mark.parametrize("further", ["--weights.whole-every 2", repeat("--trainer.mesh.pipeline 2")])
+def test_two_processes_publish_only_their_changes_and_end_on_the_checkpoints_bits(start, tmp_path, further):
     flags = ["--trainer.hosts.count", 2, "--trainer.hosts.coordinator", free_address(), "--weights.folder", "sync"]
-    flags += ["--trainer.learning-rate", 1e-6, "--trainer.steps", 3, *mesh.split()]
+    flags += ["--trainer.learning-rate", 1e-6, "--trainer.steps", 3, *further.split()]
     with (
         start(tmp_path, *flags, devices=1) as first,
         start(tmp_path, *flags, "--trainer.hosts.index", 1, log="log-1", devices=1) as second,
@@ -197,7 +198,8 @@ def test_two_processes_publish_only_their_changes_and_end_on_the_checkpoints_bit
         first.finish()
         second.finish()
     exported = models.weights_of(tmp_path / "run" / "model")
-    synced = models.weights_of(tmp_path / "sync" / "global_step_3" / "actor" / "huggingface")
+    synced = WeightSource(str(tmp_path / "sync")).pull().weights
+    assert (tmp_path / "sync/global_step_3/actor/huggingface/config.json").exists() != ("whole-every" in further)
     assert {name: a.tobytes() for name, a in synced.items()} == {name: a.tobytes() for name, a in exported.items()}
     size, lines = sum(array.nbytes for array in exported.values()), read_lines(tmp_path / "run" / "metrics.jsonl")
     assert [0 < line["publish_bytes"] < 0.02 * size for line in lines] == [True] * 3
