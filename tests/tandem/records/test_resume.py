@@ -16,8 +16,8 @@ from bridge.checkpoint.format import Checkpoint
 from bridge.checkpoint.saver import claim
 from bridge.errors import UserError
 from bridge.net.rpc import open_channel
-from bridge.transfer import other_hosts
 from bridge.sync.weight_source import WeightSource
+from bridge.transfer import other_hosts
 from bridge.transfer.manifest import take_snapshot
 from tandem.config import RunConfig
 from tandem.inputs.model import read_model
