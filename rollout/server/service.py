@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
@@ -28,6 +28,10 @@ SERVICE = "rollout.v1.RolloutService"
 VERSION_WAIT_SECONDS = 30
 # How often Watch repeats an unchanged state.
 REPORT_SECONDS = 1.0
+
+
+async def _abort_as_leaving(context: grpc.aio.ServicerContext) -> NoReturn:
+    await context.abort(grpc.StatusCode.UNAVAILABLE, "It is shutting down.", trailing_metadata=(LEAVING,))
 
 
 class RolloutService(RolloutServiceServicer):
@@ -132,7 +136,7 @@ class RolloutService(RolloutServiceServicer):
             async with self._departure.call(), self._gate.request(None, exact=True, timeout=0):
                 return await self._engine.score(list(request.tokens), request.start)
         except Leaving:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "It is shutting down.", trailing_metadata=(LEAVING,))
+            await _abort_as_leaving(context)
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
@@ -154,11 +158,14 @@ class RolloutService(RolloutServiceServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "It was started without --colocate.")
         asleep = asyncio.Event()
         call_ended = asyncio.Event()
-        self._sleeps.put_nowait((asleep, call_ended))
         try:
-            await asleep.wait()
-            await context.write(wire.SleepResponse())
-            await asyncio.Event().wait()  # Until the client cancels the call.
+            async with self._departure.call():
+                self._sleeps.put_nowait((asleep, call_ended))
+                await asleep.wait()
+                await context.write(wire.SleepResponse())
+                await asyncio.Event().wait()  # Until the client cancels the call.
+        except Leaving:
+            await _abort_as_leaving(context)
         finally:
             call_ended.set()
 

@@ -3,9 +3,13 @@
 import asyncio
 import logging
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
+import grpc
 import pytest
 
 from bridge.net.rpc import Server
@@ -158,11 +162,13 @@ def test_a_sleeping_server_does_not_take_the_gpu_back_when_it_leaves():
         engine = light_server.Engine()
         service = RolloutService(engine, Gate(drain=False), None, ServeSettings(colocate=True))
         replies = asyncio.Queue()
+        context = SimpleNamespace(write=replies.put, abort=AsyncMock())
         sleeps = asyncio.create_task(service.handle_sleeps())
-        call = asyncio.create_task(service.Sleep(wire.SleepRequest(), SimpleNamespace(write=replies.put)))
+        call = asyncio.create_task(service.Sleep(wire.SleepRequest(), context))
         await replies.get()
         await service.leave()
-        call.cancel()  # As when the server closes its connections.
+        await asyncio.wait_for(call, 60)
+        assert context.abort.call_args.args[0] == grpc.StatusCode.UNAVAILABLE
         await asyncio.wait([sleeps], timeout=0.05)
         assert engine.asleep
 
@@ -214,6 +220,26 @@ def test_behind_a_load_balancer_a_request_continues_over_a_new_connection(listed
     event_loop.wait(leaver.service.leave())
     assert [response.tokens[:4] for response in asked.result(60)] == [GATHERED] * 3
     assert (len(leaver.prompts), warnings_in(caplog)) == (3, [])
+
+
+STUCK = """
+import asyncio, signal, time
+from rollout.server import leaving
+
+async def serve():
+    leaving.EXIT_SECONDS = 0.1
+    stop = leaving.stop_on_signals()
+    signal.raise_signal(signal.SIGTERM)
+    await stop.wait()
+    time.sleep(3600)
+
+asyncio.run(serve())
+"""
+
+
+@pytest.mark.slow
+def test_a_server_that_is_stuck_after_the_signal_exits_anyway():
+    subprocess.run([sys.executable, "-c", STUCK], check=True, timeout=120)
 
 
 @pytest.mark.slow
