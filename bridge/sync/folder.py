@@ -58,7 +58,7 @@ class SyncFolder:
         try:
             self.fs, self.root = fsspec.url_to_fs(url)
         except (ImportError, ValueError) as error:
-            advice = " Install Tandem with its `s3` extra." if url.startswith("s3://") else ""
+            advice = " Tandem's `s3` extra has a release that fits." if url.startswith("s3://") else ""
             raise UserError(f"Cannot open {url}: {str(error).rstrip('.')}.{advice}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
 

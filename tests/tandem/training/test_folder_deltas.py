@@ -11,7 +11,7 @@ from bridge.sync.weight_source import WeightSource
 from tandem.config import RunConfig
 from tandem.inputs.model import read_model
 from tandem.training.recipe import make_recipe
-from tests.bridge.sync.test_deltas_in_folders import MODEL, bits
+from tests.support.folder_run import MODEL, bits
 from tests.support.tiers import repeat
 from tests.support.towers import with_tower
 from trainer_jax.engine.publisher import Publisher
