@@ -11,6 +11,7 @@ import grpc
 
 from bridge.net.rpc import open_async_channel
 from bridge.net.security import token_metadata
+from bridge.net.tunnel import MAX_TEXT_LENGTH
 from bridge.net.tunnel_channel import TunnelChannel
 from bridge.versions import Version, from_wire
 from rollout.client.request import UnusableReply
@@ -43,6 +44,13 @@ def _model_in(state: wire.ServerState) -> wire.ModelIdentity | None:
     return state.model if state.HasField("model") else None
 
 
+def _shortened(state: wire.ServerState) -> wire.ServerState:
+    """Cut a state's texts short, since `tandem status` gets those of all servers in one message."""
+    state.name = state.name[:MAX_TEXT_LENGTH]
+    state.problem = state.problem[:MAX_TEXT_LENGTH]
+    return state
+
+
 class ServerConnection:
     """Tracks one server for the `Router`, and runs calls to it. It lives on the background event loop.
 
@@ -68,7 +76,8 @@ class ServerConnection:
         # What the server reports.
         self.watched = watched
         """Whether it streams its state. A load balancer does not, nor does a server without the Watch call."""
-        self.state = state
+        self.state = _shortened(state) if state else None
+        self.version: Version | None = from_wire(state.version) if state else None
         self._changed = asyncio.Event()
         self._show_problem_from = time.monotonic() + OLD_PROBLEM_SECONDS
 
@@ -126,10 +135,6 @@ class ServerConnection:
         return (self.state and self.state.name) or self.address
 
     @property
-    def version(self) -> Version | None:
-        return from_wire(self.state.version) if self.state else None
-
-    @property
     def unavailable(self) -> str:
         """Why no call to the server can make progress. Empty if calls can."""
         if self.lost:
@@ -175,7 +180,7 @@ class ServerConnection:
         if self._expected and self.state and self._model is None and not self._has_warned_of_unknown_model:
             self._has_warned_of_unknown_model = True
             log.warning("Server %s does not say which model it has, so that cannot be checked.", self.address)
-        mismatch, is_final = self._expected.mismatch(self._model, self.version) if self._expected else ("", False)
+        mismatch, is_final = self._compare_model()
         if self.watched and mismatch and mismatch != self.mismatch:
             if is_final:
                 log.warning("Server %s is refused. %s", self.address, mismatch)
@@ -184,14 +189,24 @@ class ServerConnection:
         self.mismatch = mismatch
         self.refusal = mismatch if is_final else ""
 
+    def _compare_model(self) -> tuple[str, bool]:
+        """Return what `Expected.mismatch` says of the server, whose description of its model may be any text."""
+        if self._expected is None:
+            return "", False
+        try:
+            mismatch, is_final = self._expected.mismatch(self._model, self.version)
+        except (ValueError, AttributeError, RecursionError):
+            return "Its description of its model cannot be read.", True
+        return mismatch[:MAX_TEXT_LENGTH], is_final
+
     def has_version(self, required: Version | None) -> bool:
         """Return whether the server holds `required` or a later version.
 
         A server that is frozen or reports no state counts as holding it, and checks each request itself.
         """
-        if not required or not self.state or self.state.frozen:
+        if not (required and self.state and self.version) or self.state.frozen:
             return True
-        return from_wire(self.state.version).satisfies(required)
+        return self.version.satisfies(required)
 
     def _will_have_version(self, required: Version | None) -> bool:
         return not (self.unavailable or self.is_leaving) and (not self.lagging or self.has_version(required))
@@ -222,13 +237,13 @@ class ServerConnection:
                     if was_disconnected:  # Its calls failed because of the disconnection, which is over.
                         self.failure = ""
                         was_disconnected = False
-                    self._receive_state(state)
+                    self._receive_state(_shortened(state))
             except grpc.aio.AioRpcError as error:
                 was_disconnected = True
                 self._was_evicted = False
                 if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                     self.watched = False
-                    self.state = None
+                    self.state = self.version = None
                     self.lost = ""
                 else:
                     self.lost = error.details() or error.code().name
@@ -247,6 +262,7 @@ class ServerConnection:
         self.seconds_silent = 0
         self.lost = ""
         if has_changed:
+            self.version = from_wire(state.version)
             self._model = _model_in(state)
             self._update_mismatch()
             self.notify()

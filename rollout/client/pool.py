@@ -15,6 +15,7 @@ from rollout import event_loop
 from rollout.client.connection import ServerConnection
 from rollout.client.http_engine import HttpEngine
 from rollout.client.outbound import TunnelService
+from rollout.client.reply_checks import AttemptChecker, check_scored
 from rollout.client.request import Generation, PromptTooLong, Request, UnusableReply
 from rollout.client.router import Router
 from rollout.context import RequestContext, current_context
@@ -166,6 +167,7 @@ class ServerPool(RegistryServiceServicer):
         attempt.tokens_per_reply = min(max(chunk, MIN_TOKENS_PER_REPLY), MAX_TOKENS_PER_REPLY)
         attempt.describe_model = server.must_describe_model
         earlier_tokens = len(request.result.tokens)
+        checker = AttemptChecker(attempt, self.router, server)
         call: Any = server.stub.Generate(attempt, metadata=server.metadata)
         try:
             async with server.calling():
@@ -174,6 +176,7 @@ class ServerPool(RegistryServiceServicer):
                         server.check_model(reply.model)
                         if not reply.tokens:
                             continue
+                    checker.check(reply)
                     request.receive(reply)
                     request.context.queued.discard(request)
                     server.tokens += len(reply.tokens)
@@ -220,6 +223,7 @@ class ServerPool(RegistryServiceServicer):
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise ValueError(f"The teacher at {server.address} refused the sample: {error.details()}") from None
             raise
+        check_scored(request, reply, self.router, server)
         server.record_success()
         server.has_answered = True
         return reply

@@ -154,6 +154,11 @@ class Router:
                 self._server_of_group.popitem(last=False)
         return server
 
+    def has_working_server_besides(self, server: ServerConnection) -> bool:
+        """Return whether a server at another address is taking requests, and did not fail its last one."""
+        others = (each for each in self.connections if each.address != server.address)
+        return any(each.accepts(None) and not each.failure for each in others)
+
     def _raise_if_all_refused(self) -> None:
         """Raise `UserError` if every server is refused and one of them is listed in the settings.
 

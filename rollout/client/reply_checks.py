@@ -1,0 +1,93 @@
+"""Checks a server's replies before they become part of a response, so that a faulty server spoils no sample."""
+
+import json
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout.client.connection import ServerConnection
+from rollout.client.request import UnusableReply
+from rollout.client.router import Router
+from rollout.v1 import rollout_pb2 as wire
+
+# The limit on a response whose request sets none.
+MAX_TOKENS = 2**24
+# Rounding may leave a logprob just above zero.
+MAX_LOG_PROB = 1e-3
+
+
+class _Shape(NamedTuple):
+    """What the replies of a model must fit. None where that is not known."""
+
+    vocabulary: int | None = None
+    routing: tuple[int, int] | None = None  # The layers, and the experts for each token.
+
+
+@lru_cache(8)
+def _shape_of(architecture_json: str) -> _Shape:
+    fields = json.loads(architecture_json or "{}")
+    experts = fields.get("experts")
+    routing = (fields["num_hidden_layers"], experts["per_token"]) if isinstance(experts, dict) else None
+    return _Shape(fields.get("vocab_size"), routing)
+
+
+def _check_log_probs(log_probs: np.ndarray, router: Router, server: ServerConnection) -> None:
+    """Refuse impossible logprobs, unless no other server is working.
+
+    Then the weights may be to blame. The sample fails with the reason, so that the run does not wait for ever.
+    """
+    is_valid = log_probs.min(initial=0) > -math.inf and log_probs.max(initial=0) < MAX_LOG_PROB
+    if not is_valid and router.has_working_server_besides(server):
+        raise UnusableReply("It sent a logprob that is positive or not finite.")
+
+
+def check_scored(
+    request: wire.ScoreRequest, reply: wire.ScoreResponse, router: Router, server: ServerConnection
+) -> None:
+    """Raise `UnusableReply` unless `reply` has a logprob for each token that `request` asked about."""
+    wanted = len(request.tokens) - request.start
+    if len(reply.log_probs) != wanted:
+        raise UnusableReply(f"It sent {len(reply.log_probs)} logprobs for {wanted} tokens.")
+    _check_log_probs(np.asarray(reply.log_probs), router, server)
+
+
+class AttemptChecker:
+    """Checks the replies to one Generate call against the request's limits and the model."""
+
+    def __init__(self, attempt: wire.GenerateRequest, router: Router, server: ServerConnection) -> None:
+        self._router = router
+        self._server = server
+        self._shape = _shape_of(router.expected.model.architecture_json if router.expected else "")
+        most = attempt.sampling.max_new_tokens or MAX_TOKENS
+        rows = 2 * (len(attempt.tokens) + most)  # Rows may run a little ahead of the last token.
+        self._room = {"tokens": most, "logprobs": most, "sets of kept tokens": most, "rows of routing": rows}
+
+    def check(self, reply: wire.GenerateResponse) -> None:
+        """Raise `UnusableReply` if the next reply is wrong."""
+        self._count("tokens", len(reply.tokens))
+        self._count("logprobs", len(reply.log_probs))
+        self._check_ids(np.asarray(reply.tokens))
+        _check_log_probs(np.asarray(reply.log_probs), self._router, self._server)
+        for kept in reply.kept_tokens:
+            self._count("sets of kept tokens", len(kept.counts) // 2)
+            self._check_ids(np.frombuffer(kept.ids, "<u4", len(kept.ids) // 4))
+        for routing in reply.routing:
+            self._check_routing(routing)
+
+    def _count(self, what: str, count: int) -> None:
+        self._room[what] -= count
+        if self._room[what] < 0:
+            raise UnusableReply(f"It sent more {what} than the request allows.")
+
+    def _check_ids(self, ids: np.ndarray) -> None:
+        vocabulary = self._shape.vocabulary
+        if vocabulary and ids.max(initial=0) >= vocabulary:
+            raise UnusableReply(f"It sent a token outside the model's vocabulary of {vocabulary}.")
+
+    def _check_routing(self, routing: wire.Routing) -> None:
+        if self._shape.routing not in (None, (routing.layers, routing.per_token)):
+            raise UnusableReply("Its routing does not have the model's layers and experts for each token.")
+        row_bytes = routing.layers * routing.per_token * routing.id_bytes
+        self._count("rows of routing", len(routing.experts) // max(row_bytes, 1))
