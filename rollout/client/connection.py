@@ -135,6 +135,15 @@ class ServerConnection:
         return (self.state and self.state.name) or self.address
 
     @property
+    def phase(self) -> int:
+        return self.state.phase if self.state else wire.PHASE_UNSPECIFIED
+
+    @property
+    def only_prefills(self) -> bool:
+        """Whether it computes prompts for decode servers, and so gets no request to generate or to score."""
+        return self.phase == wire.PHASE_PREFILL
+
+    @property
     def unavailable(self) -> str:
         """Why no call to the server can make progress. Empty if calls can."""
         if self.lost:

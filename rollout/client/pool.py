@@ -15,6 +15,7 @@ from rollout import event_loop
 from rollout.client.connection import ServerConnection
 from rollout.client.http_engine import HttpEngine
 from rollout.client.outbound import TunnelService
+from rollout.client.prefill import Prefiller
 from rollout.client.reply_checks import AttemptChecker, check_scored
 from rollout.client.request import Generation, PromptTooLong, Request, UnusableReply
 from rollout.client.router import Router
@@ -52,6 +53,7 @@ class ServerPool(RegistryServiceServicer):
         timeout: float = 5,
     ) -> None:
         self.router = Router(addresses, balanced, timeout)
+        self.prefiller = Prefiller(self.router)
         self.frozen: dict[str, ServerPool | HttpEngine] = {}
         """The client of each frozen model, by name."""
         self.tokenizers: dict[str | None, Any] = {}
@@ -152,6 +154,8 @@ class ServerPool(RegistryServiceServicer):
             while not request.result.finish_reason and (attempt := request.next_attempt()):
                 context.queued.add(request)
                 async with self.router.server_for(context.group, context.version) as server:
+                    if not await self.prefiller.prepare(server, context.group, attempt.tokens):
+                        continue
                     await self._attempt(server, request, attempt)
                 keeps_tokens = (self._partial and request.can_continue) or request.listener
                 if not request.result.finish_reason and not keeps_tokens:
@@ -180,6 +184,7 @@ class ServerPool(RegistryServiceServicer):
                     request.receive(reply)
                     request.context.queued.discard(request)
                     server.tokens += len(reply.tokens)
+                    self.prefiller.count(server, reply)
                     if reply.weight_versions:
                         server.record_success()
                     if reply.leaving:

@@ -111,6 +111,8 @@ class Router:
         servers = self.connections
         if not servers:
             return "a server to join"
+        if all(server.only_prefills for server in servers):
+            return "a decode server to join"
         if any(server.generating for server in servers):
             return None
         with_requests = [server for server in servers if server.load]
@@ -144,10 +146,10 @@ class Router:
 
     def _choose(self, group: Hashable, required: Version | None) -> ServerConnection | None:
         server = self._server_of_group.pop(group, None)
-        if server is None or server.failure or not server.accepts(required):
+        if server is None or server.failure or server.only_prefills or not server.accepts(required):
             self._raise_if_all_refused()
             by_load = sorted(self.connections, key=lambda each: (each.load_per_device, each.failures))
-            server = next((each for each in by_load if each.accepts(required)), None)
+            server = next((each for each in by_load if each.accepts(required) and not each.only_prefills), None)
         if server and group is not None:
             self._server_of_group[group] = server
             if len(self._server_of_group) > REMEMBERED_GROUPS:
@@ -156,7 +158,7 @@ class Router:
 
     def has_working_server_besides(self, server: ServerConnection) -> bool:
         """Return whether a server at another address is taking requests, and did not fail its last one."""
-        others = (each for each in self.connections if each.address != server.address)
+        others = (each for each in self.connections if each.address != server.address and not each.only_prefills)
         return any(each.accepts(None) and not each.failure for each in others)
 
     def _raise_if_all_refused(self) -> None:

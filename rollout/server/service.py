@@ -14,6 +14,7 @@ from bridge.redaction import redact_text
 from bridge.versions import from_wire, to_wire
 from rollout.server.errors import LEAVING, PROMPT_TOO_LONG, ContextExceeded
 from rollout.server.leaving import Departure, Leaving
+from rollout.server.phases.link import PHASES, link_of
 from rollout.server.settings import ServeSettings
 from rollout.server.weights.follower import Follower
 from rollout.server.weights.gate import Gate, WrongVersion
@@ -50,6 +51,7 @@ class RolloutService(RolloutServiceServicer):
         self._follower = follower
         self._settings = settings
         self._model = model
+        self._cache_link = link_of(settings)
         self.is_refused = False
         """Whether the trainer has refused this server for having the wrong model."""
         self._departure = Departure()
@@ -86,6 +88,8 @@ class RolloutService(RolloutServiceServicer):
             frozen=self._follower is None,
             model=self._model,
             leaving=self.is_leaving,
+            phase=PHASES[self._settings.phase],
+            cache_link=self._cache_link,
         )
 
     async def leave(self) -> None:

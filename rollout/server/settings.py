@@ -2,6 +2,7 @@
 
 import math
 import re
+from ipaddress import IPv4Address
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -83,6 +84,14 @@ class EngineSettings(Section):
     """Share the trainer's GPUs: vLLM sleeps during each training step, and the trainer offloads its state after it.
     Only `tandem run` makes a server sleep."""
 
+    phase: Literal["prefill", "decode"] | None = None
+    """A "prefill" server only computes prompts, and hands their KV cache to the "decode" servers, which generate. If
+    unset, the server does both. It needs the `nixl` extra."""
+
+    kv_host: str | None = None
+    """The IPv4 address of this machine at which servers of the other phase reach this one. That link has no token and
+    no TLS, so this needs `insecure`. If unset, the link stays on loopback."""
+
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine, by their Python names. In a flag, give them as a JSON object."""
 
@@ -108,6 +117,24 @@ class EngineSettings(Section):
     def _speculates_in_one_way(self) -> Self:
         if self.speculative_tokens and "speculative_config" in self.engine_args:
             raise ValueError("Give either speculative_tokens or a speculative_config in engine_args")
+        return self
+
+    @field_validator("kv_host")
+    @classmethod
+    def _one_address(cls, host: str | None) -> str | None:
+        if host is not None and IPv4Address(host).is_unspecified:
+            raise ValueError("Give the address at which other servers reach this one")
+        return host
+
+    @model_validator(mode="after")
+    def _fits_its_phase(self) -> Self:
+        if self.phase and self.colocate:
+            raise ValueError("A server with a phase cannot colocate. Remove one of the two settings")
+        if self.phase and self.engine_args.get("data_parallel_size", 1) > 1:
+            raise ValueError("A server with a phase cannot have a data_parallel_size. Start several servers instead")
+        for name in ("kv_transfer_config", "kv_offloading_size"):
+            if self.phase and name in self.engine_args:
+                raise ValueError(f"A server with a phase has its own KV connector. Remove {name} from engine_args")
         return self
 
     @property
@@ -192,6 +219,8 @@ class FrozenModel(ServerGroup):
             raise ValueError("A model with a url has no servers or count")
         if (self.url or self.count) and not self.path:
             raise ValueError("It needs a path")
+        if self.phase:
+            raise ValueError("A frozen model is one group of servers, so it cannot have a phase")
         return self
 
 
@@ -236,3 +265,11 @@ class ServeSettings(EngineSettings):
 
     insecure: bool = False
     """Allow listening beyond loopback without a token in TANDEM_TOKEN."""
+
+    @model_validator(mode="after")
+    def _link_is_allowed(self) -> Self:
+        if self.phase and self.kv_host and not self.insecure:
+            raise ValueError("--kv-host opens a link that has no token and no TLS. Allow that with --insecure")
+        if self.phase and self.http:
+            raise ValueError("A server with a --phase cannot serve --http, whose clients could steer its KV connector")
+        return self

@@ -6,9 +6,11 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from bridge.errors import UserError
+from bridge.hf.expert_layouts import experts_of
 from bridge.net.rpc import Server, Services, dialable
 from rollout.client.connection import ServerConnection
 from rollout.client.pool import ServerPool
@@ -19,7 +21,7 @@ from tandem.config import RunConfig
 from tandem.doctor.packages import has_server, vllm_ignores_gpus
 from tandem.launch.gpu_shares import share_memory
 from tandem.launch.memory_needs import model_of
-from tandem.launch.placement import Placement, place, place_alone
+from tandem.launch.placement import Placement, place, place_alone, section_of
 from tandem.launch.server_process import ServerProcess
 from tandem.reporting.console import ConsoleReporter
 from tandem.reporting.status_service import StatusService
@@ -44,6 +46,7 @@ def plan_servers(config: RunConfig, beside_trainer: bool, updates: bool = True) 
         starts_policy = not rollout.servers or config.server.count is not None or bool(config.server.groups)
         placement = place_alone(config.server_groups(starts_policy), visible_gpus())
     _check_pythons(placement, beside_trainer)
+    _check_phases(config, placement, replays_routing=beside_trainer and rollout.routing_replay)
     if beside_trainer:
         _check_dtypes(config, placement)
     return share_memory(placement, config, os.environ, updates)
@@ -60,6 +63,24 @@ def _check_pythons(placement: Placement, beside_trainer: bool) -> None:
                 "Starting a server needs vLLM. Install Tandem's `server` extra, here or in an environment that "
                 f"server.python names. Or {alternative}, with servers that run elsewhere."
             )
+
+
+def _check_phases(config: RunConfig, placement: Placement, replays_routing: bool) -> None:
+    """Refuse what prefill and decode servers cannot do, before any of them starts."""
+    for server in placement.servers:
+        settings = server.settings
+        if not settings.phase:
+            continue
+        section = section_of(server.group, settings)
+        if settings.kv_host and not config.insecure:
+            raise UserError(f"{section}.kv_host opens a link that has no token and no TLS. Allow that with `insecure`.")
+        if replays_routing and experts_of(model_of(config, settings).config):
+            raise UserError(
+                f"Routing replay does not work on servers with a phase. Set rollout.routing_replay = false, or remove "
+                f"{section}.phase."
+            )
+        if not settings.python and find_spec("nixl") is None:
+            raise UserError(f"{section}.phase needs NIXL. Install Tandem with its `nixl` extra.")
 
 
 def _check_dtypes(config: RunConfig, placement: Placement) -> None:

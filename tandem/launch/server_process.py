@@ -44,6 +44,8 @@ def _environment(server: PlacedServer, registry: str, weights: str | None) -> di
     settings = server.settings.model_dump(include=EngineSettings.model_fields.keys() - {"devices"})
     settings |= {"role": server.group} if isinstance(server.settings, FrozenModel) else {"weights": weights}
     settings |= {"trainer": dialable(registry), "name": server.name}
+    if server.settings.phase and server.settings.kv_host:  # `plan_servers` has checked that the run allows this.
+        settings["insecure"] = True
     return {**server.environment, SETTINGS_VARIABLE: json.dumps(settings, default=str)}
 
 

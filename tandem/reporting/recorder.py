@@ -59,6 +59,7 @@ class Recorder:
         step = metrics["step"]
         self.progress.step = step
         spans = [*spans, *self._generation_spans()]
+        metrics |= self._prompt_counts()
         hook_has_logged = step > 0 and self._call_log_hook(metrics, samples)
         if not hook_has_logged:
             self.run.append_metrics(metrics)
@@ -84,6 +85,14 @@ class Recorder:
             return spans
 
         return event_loop.wait(collect(self.servers)) if self.servers else []
+
+    def _prompt_counts(self) -> dict[str, int]:
+        """Return how many prompt tokens the prefill and the decode servers have computed since the last call."""
+
+        async def collect(servers: ServerPool) -> dict[str, int]:
+            return servers.prefiller.take_metrics()
+
+        return event_loop.wait(collect(self.servers)) if self.servers else {}
 
     def _call_log_hook(self, metrics: dict[str, Any], samples: Sequence[Sample]) -> bool:
         """Call the user's log hook, keep the metrics that it adds, and return whether it has logged the step itself."""

@@ -67,6 +67,11 @@ class TorchCpuPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        # NIXL's connector would bind the engine's thread to the last core of each of these groups.
+        return []
+
+    @classmethod
     def import_kernels(cls) -> None:
         # Attributes, not registered operators: eager mode needs no schemas, and a kernel may return any object.
         for name, kernel in KERNELS.items():

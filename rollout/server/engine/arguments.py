@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vllm import AsyncEngineArgs
-from vllm.config import WeightTransferConfig
+from vllm.config import KVTransferConfig, WeightTransferConfig
 from vllm.config.lora import MaxLoRARanks
 
 from bridge.errors import UserError, suggestion
@@ -16,6 +16,7 @@ from bridge.models.architecture import fp8_block, is_mxfp4, read_architecture
 from bridge.models.names import adapted_modules
 from rollout.server.gpu.dtypes import check_gpu_dtype
 from rollout.server.gpu.limits import memory_limits
+from rollout.server.phases.link import link_arguments
 from rollout.server.plugin import TRANSFER_BACKEND
 from rollout.server.settings import EngineSettings, ServeSettings
 
@@ -51,6 +52,9 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     # Given both, vLLM would prefer Mistral's own files to those that the trainer reads.
     if any(model.glob("consolidated*.safetensors")) and any(model.glob("model*.safetensors")):
         arguments = dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf") | arguments
+    if settings.phase:
+        arguments["kv_transfer_config"] = KVTransferConfig(**link_arguments(settings))
+        arguments["enable_return_routed_experts"] = False  # A prompt's routing would stay on the prefill server.
     if settings.speculative_tokens:
         if on_cpu:
             raise UserError("speculative_tokens needs a GPU: vLLM cannot speculate on a CPU. Remove the setting.")

@@ -35,6 +35,8 @@ from rollout.server.errors import ContextExceeded
 from rollout.server.gpu.dtypes import is_float32
 from rollout.server.gpu.limits import GPU_USAGE
 from rollout.server.latent_cache import check_runs_without_latent_cache
+from rollout.server.phases.handover import Handover
+from rollout.server.phases.link import link_environment
 from rollout.server.sampling_masks import REPORTS_MASKS, accept_any_request
 from rollout.server.settings import EngineSettings
 from rollout.v1 import rollout_pb2 as wire
@@ -54,6 +56,8 @@ class Engine:
         # "unconfirmed" weights were read from the host copy while a pull may have been writing to it.
         self._weights: Literal["loaded", "discarded", "unconfirmed"] = "loaded"
         self._load_count = 0
+        self._version = NO_VERSION
+        self._handover: Handover | None = None  # Only a server with a phase has one.
         # Loads and sleeps exclude each other: waking would end a load's pause, and a load needs the GPU's memory.
         self._paused = asyncio.Lock()
         self._liveness = Liveness(llm)
@@ -79,6 +83,8 @@ class Engine:
         if settings.report_kept_tokens:
             arguments["return_sampling_mask"] = True
             os.environ[REPORTS_MASKS] = "1"
+        if settings.phase:
+            os.environ.update(link_environment(settings))
         usage = UsageContext.ENGINE_CONTEXT if on_cpu else GPU_USAGE
         rounds_float32 = "dtype" not in settings.engine_args and not is_float32(arguments)
         try:
@@ -90,7 +96,7 @@ class Engine:
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
-        except EngineDeadError as error:
+        except (EngineDeadError, UserError) as error:
             engine.close()
             raise UserError(f"vLLM could not start: {error}") from error
         finally:
@@ -101,6 +107,9 @@ class Engine:
     async def _set_up(self, model: Path, settings: EngineSettings) -> None:
         if settings.report_kept_tokens:
             accept_any_request(self.llm)
+        if settings.phase:
+            self._handover = Handover(self.llm, self.run, settings)
+            self._handover.check_engine()
         if settings.max_lora_rank:
             # With an adapter from the start, every request names the adapter, and so follows each swap of it.
             self.stage_adapter(*zero_adapter(model))
@@ -132,6 +141,11 @@ class Engine:
         state = None
         sent_tokens = sent_chunks = 0
         try:
+            if request.WhichOneof("handover"):
+                yield await self._hand_over(request)
+                return
+            if self._handover:
+                self._handover.check_request(request)
             params = sampling_params(request, context - len(tokens))
             async with aclosing(self.run(tokens_input(tokens), params, request_id)) as outputs:
                 async for output in outputs:
@@ -145,11 +159,20 @@ class Engine:
                         chunks = state.routed_experts_chunks[sent_chunks:]
                     routing = chunks if request.HasField("routing_start") else []
                     for reply in replies(completion, sent_tokens, starts, routing, request.report_kept_tokens):
+                        if self._handover and reply.tokens and not sent_tokens:
+                            reply.computed_prompt_tokens = len(tokens) - output.num_cached_tokens
                         yield reply
                     sent_tokens += len(completion.token_ids)
                     sent_chunks += len(chunks)
         except (ValueError, VLLMClientError) as error:
             raise UserError(str(error)) from error
+
+    async def _hand_over(self, request: wire.GenerateRequest) -> wire.GenerateResponse:
+        if self._handover is None:
+            raise UserError("It was started without --phase.")
+        if request.HasField("load_cache"):
+            return await self._handover.load(request, lambda: self._version)
+        return await self._handover.prefill(request, self._version)
 
     def _request_state(self, request_id: str) -> Any:
         """Return vLLM's record of a running request, which has its versions and routing so far.
@@ -190,6 +213,7 @@ class Engine:
     async def set_version(self, version: Version) -> None:
         """Label the loaded weights as `version`. vLLM reports that label with the tokens that they sample."""
         await self.llm.update_weight_version(tag_of(version))
+        self._version = version
 
     async def load(self, update: DescribeUpdate, version: Version, keep_cache: bool) -> None:
         """Patch or reload the weights. vLLM cannot roll back, so a failure leaves it paused permanently.
@@ -217,14 +241,23 @@ class Engine:
         async with self._paused:
             with self._liveness.moving_weights():
                 if not self.asleep:
-                    # AsyncLLM.pause_generation would add a sleep of 20 ms, only to deliver earlier outputs first.
-                    await self.llm.engine_core.pause_generation_async(mode="keep", clear_cache=not keep_cache)
+                    await self._pause(keep_cache)
                 yield
                 self._load_count += 1
                 if self.asleep:
                     await self._wake()
                 else:
                     await self.llm.resume_generation()
+
+    async def _pause(self, keep_cache: bool) -> None:
+        # AsyncLLM.pause_generation would add a sleep of 20 ms, only to deliver earlier outputs first.
+        pause = self.llm.engine_core.pause_generation_async
+        if not keep_cache and self._handover and self._handover.is_loading:
+            # The cache has to stay, so the requests that have its salt must go.
+            await pause(mode="keep", clear_cache=False)
+            await self._handover.abort_other_requests()
+        else:
+            await pause(mode="keep", clear_cache=not keep_cache)
 
     async def _transfer(self, update: DescribeUpdate) -> None:
         must_reload = self._weights == "discarded"

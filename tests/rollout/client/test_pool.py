@@ -69,7 +69,7 @@ def test_replies_grow_with_the_requests_in_flight(requests, size):
 def test_a_frozen_server_refuses_a_request_for_a_version():
     async def ask():
         server, address = await start_async_server(
-            "127.0.0.1:0", RolloutService(None, Gate(False), None, None).as_services(), False
+            "127.0.0.1:0", RolloutService(None, Gate(False), None, ServeSettings()).as_services(), False
         )
         async with grpc.aio.insecure_channel(address) as channel:
             with pytest.raises(grpc.RpcError, match="frozen"):
