@@ -6,18 +6,15 @@ A chat template is kept as it is. It is rendered only for the --http routes, and
 """
 
 import json
-import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from bridge.errors import UserError, some_of
+from bridge.errors import UserError
 from bridge.hf.model_folder import CHAT_TEMPLATE, CONFIG, PROCESSOR_FILES
 from rollout.model_identity import computation
-
-log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
@@ -134,18 +131,19 @@ def allowed_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
             raise UserError(f"The source's {TOKENIZER} is damaged: {str(error)[:200]}") from None
     kept = {name: files[name] for name in PLAIN_FILES if name in files}
     for name in FILTERS.keys() & files.keys():
-        kept[name] = _filtered(name, files[name])
+        kept[name] = json.dumps(_filtered(name, files[name]), indent=2).encode()
     return kept
 
 
-def _filtered(name: str, content: bytes) -> bytes:
+def computation_in(config_file: bytes) -> Json:
+    """Return what the model of a source's config.json computes."""
+    return computation(_filtered(CONFIG, config_file))
+
+
+def _filtered(name: str, content: bytes) -> Json:
     try:
-        given = json.loads(content)
-        kept = FILTERS[name](given)
+        return FILTERS[name](json.loads(content))
     except UserError:
         raise
     except (ValueError, RecursionError, AttributeError, TypeError) as error:
         raise UserError(f"The source's {name} is damaged: {str(error)[:200]}") from None
-    if name == CONFIG and (dropped := [repr(key[:64]) for key in given if key not in kept and key[:1] != "_"]):
-        log.info("Ignoring %s in the source's %s.", some_of(dropped), name)
-    return json.dumps(kept, indent=2).encode()

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bridge.errors import UserError
-from bridge.hf.model_folder import CONFIG, INDEX, ModelFolder, read_header, write_companions
-from bridge.hf.tensor_names import is_multi_token
+from bridge.errors import UserError, some_of
+from bridge.hf.model_folder import CONFIG, INDEX, ModelFolder, read_header, read_json, write_companions
 from bridge.models.architecture import fp8_block
 from bridge.offer.cache import Cache, entry_of, link_or_copy
 from bridge.offer.relaying import open_offer
@@ -24,7 +23,7 @@ from bridge.redaction import redact_text
 from bridge.sync.weight_source import Pulled, WeightSource
 from bridge.transfer.client import WeightClient
 from bridge.v1.offer_pb2 import Offer, OfferedFile
-from rollout.server.fetching.allowed import FILE_NAMES, allowed_files
+from rollout.server.fetching.allowed import FILE_NAMES, allowed_files, computation_in
 from rollout.server.fetching.refreshing import Refresher
 from rollout.server.fetching.saved_weights import SavedWeights, read_saved
 from rollout.server.fetching.settings import with_offered
@@ -88,6 +87,14 @@ def _short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _is_of_another_run(source: WeightSource, config: bytes) -> bool:
+    """A relay or a folder still has the last run's version, until a new trainer publishes its first."""
+    if source.client.adapter:
+        return True
+    published = source.client.config
+    return bool(published) and computation_in(json.dumps(published).encode()) != computation_in(config)
+
+
 class _Fetch:
     """One attempt to fill `folder`. If it raises `ConnectionError`, the next finds its downloads in the cache."""
 
@@ -105,13 +112,14 @@ class _Fetch:
         offer = self._offer = self._offers.get() or Offer()
         self._settings = with_offered(self._settings, offer.settings)
         wanted = [file for file in offer.files if file.name in FILE_NAMES]
-        self._make_room([*wanted, *offer.base])
+        needed = [*wanted, *offer.base]
+        self._cache.make_room(self._missing(needed), keep=set(map(entry_of, needed)))
         files = {file.name: self._read(file) for file in wanted}
         entry = None
         if offer.files:
             allowed_files(files)  # A model that will be refused is not worth its download.
         if offer.base:
-            log.info("Fetching the base model, of %.2f GB.", sum(file.size for file in offer.base) / 1e9)
+            log.info("Fetching the base model. The cache lacks %.1f MB of it.", self._missing(offer.base) / 1e6)
             list(self._threads.map(self._link_base, range(len(offer.base)), offer.base))
             self._check_same_offer()
         else:
@@ -119,7 +127,7 @@ class _Fetch:
             entry = f"weights-{_short_digest(files.get(CONFIG, b'').hex())}-{_short_digest(self._source)}"
             files = self._link_version(entry, files)
         name = "".join(filter(str.isprintable, offer.name[:MAX_NAME_LENGTH])) or redact_text(self._source)
-        model = self._finish_folder(allowed_files(files))
+        model = self._finish_folder(files)
         if entry and fp8_block(model.config):
             # A version is in FP8 already. Only a multi-token layer that is not trained has yet to be quantized.
             quantization = "fp8" if self._settings.speculative_tokens else None
@@ -135,8 +143,8 @@ class _Fetch:
         if (self._offers.get() or Offer()) != self._offer:
             raise ConnectionError("Its model changed during the download.")
 
-    def _make_room(self, files: Sequence[OfferedFile]) -> None:
-        self._cache.make_room(sum(map(self._cache.missing_bytes, files)), keep=set(map(entry_of, files)))
+    def _missing(self, files: Sequence[OfferedFile]) -> int:
+        return sum(map(self._cache.missing_bytes, files))
 
     def _read(self, file: OfferedFile) -> bytes:
         with self._cache.file(self._offers, file) as path:
@@ -151,6 +159,7 @@ class _Fetch:
 
         The entry stays locked meanwhile, so servers that start together download the version only once.
         """
+        log.info("Fetching the newest version of the weights.")
         drafts = bool(self._settings.speculative_tokens)
         with ExitStack() as stack:
             folder = stack.enter_context(self._cache.entry(entry))
@@ -161,7 +170,7 @@ class _Fetch:
             stack.enter_context(closing(source))
             del held
             saved = SavedWeights(self._cache, folder)
-            pulled = self._pull(source, saved)
+            pulled = self._pull(source, saved, offered.get(CONFIG))
             shards = saved.replace(pulled.weights)
             self._check_same_offer()
             if source.client.adapter:
@@ -172,9 +181,8 @@ class _Fetch:
             files = dict(offered or source.files())
             if config := source.client.config:
                 files[CONFIG] = json.dumps(config).encode()
-            if others and config:
-                layer = {name: array for name, array in source.untrained.items() if is_multi_token(name, config)}
-                shards += SavedWeights(self._cache, others).replace(layer)
+            if others:
+                shards += SavedWeights(self._cache, others).replace(source.untrained)
             for number, shard in enumerate(shards):
                 link_or_copy(shard, self._folder / f"model-{number}.safetensors")
         return files
@@ -185,24 +193,27 @@ class _Fetch:
         similar = [path for path in self._cache.entries() if path.name.startswith(prefix) and path.name != entry]
         return read_saved(similar[-1]) if similar else {}
 
-    def _pull(self, source: WeightSource, saved: SavedWeights) -> Pulled:
-        log.info("Fetching the newest version of the weights.")
+    def _pull(self, source: WeightSource, saved: SavedWeights, config: bytes | None) -> Pulled:
+        """Wait for a version of the model that the offer's `config` describes, or without an offer, for any."""
         client = source.client
         with saved.saving_progress(client.finished_tensors if isinstance(client, WeightClient) else dict):
-            pulled = None
-            while pulled is None:
-                pulled = source.poll()
+            while (pulled := source.poll()) is None or (config and _is_of_another_run(source, config)):
+                if not source.problem:
+                    self._check_same_offer()
         if client.bytes_received:
-            log.info("Downloaded %.3f GB to get version %d.", client.bytes_received / 1e9, pulled.version.number)
+            log.info("Downloaded %.1f MB to get version %d.", client.bytes_received / 1e6, pulled.version.number)
         return pulled
 
     def _finish_folder(self, files: Mapping[str, bytes]) -> ModelFolder:
         """Add the small files and an index to the weights, and check that these are the ones that the config needs."""
         with self._cache.explaining_errors():
-            write_companions(self._folder, files)
+            write_companions(self._folder, allowed_files(files))
             shards = sorted(self._folder.glob("*.safetensors"))
             weight_map = {name: shard.name for shard in shards for name in read_header(shard)}
             (self._folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
         model = ModelFolder(self._folder)
         model.checked_parameters()
+        dropped = json.loads(files[CONFIG]).keys() - read_json(self._folder / CONFIG).keys()
+        if named := [repr(key[:64]) for key in sorted(dropped) if not key.startswith("_")]:
+            log.info("Ignoring %s in the source's %s.", some_of(named), CONFIG)
         return model

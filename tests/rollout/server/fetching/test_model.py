@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -42,7 +43,7 @@ from rollout.server.weights.follower import Follower
 from rollout.server.weights.gate import Gate
 from tests.support import models, towers
 from tests.support.link import Link
-from tests.support.processes import free_address
+from tests.support.processes import Command, free_address
 from tests.support.states import bits, nudged, size_of, state
 from tests.support.tiers import repeat
 
@@ -211,6 +212,7 @@ def test_what_had_arrived_when_a_server_was_killed_is_not_downloaded_again(tiny,
         link.allowance, link.exhausted = 0.7 * size, link.flowing.clear
         running = thread.submit(run, link.address)
         try:
+            until(lambda: not link.flowing.is_set())
             until(lambda: list((tmp_path / "cache").glob("weights-*/*.safetensors")))
             # A kill leaves the files as they are at that moment.
             ignored = shutil.ignore_patterns("unfinished")
@@ -250,6 +252,75 @@ def test_servers_that_start_together_and_before_the_trainer_download_the_model_o
     assert source.take_count() == size_of(source.state) + sum(map(len, source.files.values()))
 
 
+def test_a_server_that_awaits_a_version_notices_that_another_run_has_taken_the_address(tiny, start, monkeypatch):
+    first, second = Source(tiny(), max_lora_rank=4), Source(tiny("qwen3"), max_lora_rank=8)
+    first.offer = LocalOffer("no version yet", OfferedSettings(), first.files)
+
+    def poll(_):
+        first.offer = second.offer
+
+    monkeypatch.setattr(fetching.WeightSource, "poll", poll)
+    with first.listening() as address, start(address) as fetched:
+        second.assert_is_the_model_of(fetched)
+        assert fetched.settings.max_lora_rank == 8
+
+
+def test_a_version_that_an_earlier_run_left_behind_is_not_started_on(tiny, start, monkeypatch):
+    source, earlier, poll = Source(tiny()), Source(tiny("qwen3")), fetching.WeightSource.poll
+    source.store.push(earlier.state, lineage="earlier", config=earlier.config)
+
+    def poll_then_publish(self):
+        pulled = poll(self)
+        if source.store.lineage == "earlier":
+            source.store.push(source.state, lineage="later", config=source.config)
+        return pulled
+
+    monkeypatch.setattr(fetching.WeightSource, "poll", poll_then_publish)
+    with source.listening() as address, start(address) as fetched:
+        source.assert_is_the_model_of(fetched)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [4, repeat(0)])
+def test_a_relay_passes_everything_on_and_downloads_it_once(tiny, tmp_path, rank):
+    source = Source(tiny(), max_lora_rank=rank, max_model_len=100)
+    size = sum(file.size for file in source.get().files) + (
+        source.get().base[0].size if rank else size_of(source.state)
+    )
+    address = free_address()
+    with (
+        source.listening() as trainer,
+        Command(tmp_path / "log", "relay", trainer, "--listen", address, XDG_CACHE_HOME=str(tmp_path)) as relay,
+    ):
+        relay.wait_for("Relaying")
+        for machine in ("a", "b"):
+            with fetched_model(ServeSettings(weights=address, cache_dir=str(tmp_path / machine))) as fetched:
+                source.assert_is_the_model_of(fetched)
+                assert (fetched.settings.max_lora_rank, fetched.settings.max_model_len) == (rank, 100)
+    assert source.take_count() == size
+
+
+def test_a_restart_reads_only_deltas_from_a_folder_that_has_them(tiny, start, tmp_path):
+    source, url = Source(tiny()), str(tmp_path / "sync")
+    publisher = FolderPublisher(url, 5, source.config, source.files, whole_every=10)
+
+    def publish():
+        publisher.publish(Version("run", source.store.get_version()), source.state["weights"])
+        publisher.wait()
+
+    with FolderOffer(url).writing(source.offer):
+        publish()
+    with start(url):
+        pass
+    for _ in range(2):
+        source.step()
+        publish()
+    [whole] = (tmp_path / "sync").glob("global_step_0/actor/huggingface/*.safetensors")
+    whole.write_bytes(whole.read_bytes()[:-1000] + bytes(1000))  # Whoever read this would get other weights.
+    with start(url) as fetched, following(fetched):
+        assert saved_in(tmp_path / "cache") == bits(source.state)[1]
+
+
 def test_an_adapters_base_has_the_trainers_digest_and_is_downloaded_once(start, tmp_path):
     path = models.write_model(tmp_path / "sharded", max_shard_size="100kB")
     source = Source(path, max_lora_rank=4)
@@ -260,6 +331,19 @@ def test_an_adapters_base_has_the_trainers_digest_and_is_downloaded_once(start, 
                 digests = [content_digest(each.shapes, each.read) for each in (fetched.folder, source.folder)]
                 assert (digests[0], fetched.settings.max_lora_rank) == (digests[1], 4)
             assert source.take_count() == expected
+
+
+def test_the_downloaded_version_is_not_in_memory_while_vllm_starts(tiny, start, monkeypatch):
+    source, arrays, replace = Source(tiny()), [], saved_weights.SavedWeights.replace
+
+    def watching(self, tensors):
+        arrays.extend(map(weakref.ref, tensors.values()))
+        return replace(self, tensors)
+
+    monkeypatch.setattr(saved_weights.SavedWeights, "replace", watching)
+    with source.listening() as address, start(address):
+        assert arrays
+        assert all(array() is None for array in arrays)
 
 
 def test_a_model_over_the_caches_limit_is_served_and_not_kept(tiny, start, tmp_path):
