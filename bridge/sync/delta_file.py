@@ -71,11 +71,11 @@ def write_delta(path: Path, chunks: Iterable[Payload], max_bytes: float) -> str 
     return checksum.hexdigest()
 
 
-def parse_delta(content: bytes, checksum: str) -> list[tuple[Chunk, memoryview]]:
+def parse_delta(content: bytes, checksum: str) -> list[Payload]:
     """Return the chunks of a delta file. A damaged one raises `ValueError`."""
     if xxh3_128(content).hexdigest() != checksum or not content.startswith(MAGIC):
         raise ValueError("It does not match its checksum.")
-    chunks: list[tuple[Chunk, memoryview]] = []
+    chunks: list[Payload] = []
     end = len(MAGIC)
     while end < len(content):
         start = end + LENGTH_BYTES
