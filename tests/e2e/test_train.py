@@ -113,7 +113,8 @@ def test_a_trainer_that_only_publishes_learns_through_a_folder_and_one_endpoint(
         train(tmp_path, *flags)
     assert_learnt(tmp_path / "run")
     assert {line.get("sync_bytes", 0) for line in read_lines(tmp_path / "run" / "metrics.jsonl")} == {0}
-    assert {path.name for path in Path(served.source).iterdir()} == {f"global_step_{step}" for step in (14, 15, 16)}
+    kept = {"tandem_model", *(f"global_step_{step}" for step in (14, 15, 16))}
+    assert {path.name for path in Path(served.source).iterdir()} == kept
     published, exported = Path(served.source, "global_step_16/actor/huggingface"), tmp_path / "run" / "model"
     assert {p.name: p.read_bytes() for p in exported.iterdir()}.items() < {
         p.name: p.read_bytes() for p in published.iterdir()
