@@ -44,7 +44,8 @@ def test_a_job_saves_on_sigterm_is_requeued_and_finishes(tiny, tmp_path):
         first_log = log.read_text()
 
         config.write_text(text.replace("steps = 16", f"steps = {saved + 2}"))
-        slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # A requeued job would wait for two minutes.
+        # A requeued job would wait for two minutes. Slurm refuses to start it in the second in which it ended.
+        slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         until(lambda: slurm.job(job)["JobState"] == "COMPLETED")
         assert slurm.job(job)["Restarts"] == "1"
 
