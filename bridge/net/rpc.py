@@ -2,8 +2,10 @@
 
 import ipaddress
 import re
+import resource
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Self
 
 import grpc
@@ -122,6 +124,9 @@ def _server_options() -> list[tuple[str, int]]:
         ("grpc.http2.max_ping_strikes", 0),
         # With port reuse, a second trainer would bind the same port and take half of the calls.
         ("grpc.so_reuseport", 0),
+        # A whole fleet calls at once when its trainer starts. By default, calls are cancelled once 1,000 are waiting.
+        ("grpc.server.max_pending_requests", MAX_THREADS),
+        ("grpc.server.max_pending_requests_hard_limit", MAX_THREADS),
     ]
 
 
@@ -140,6 +145,13 @@ def _bind(server: Any, address: str, insecure: bool, services: Services, health_
     return f"{split_address(address)[0]}:{port}"
 
 
+def _allow_many_connections() -> None:
+    """Raise the limit on open files, which is usually 1,024. Each rollout server keeps several connections open."""
+    with suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
 class Server:
     """A gRPC server that runs in background threads until it is closed.
 
@@ -147,6 +159,7 @@ class Server:
     """
 
     def __init__(self, address: str, services: Services, insecure: bool = False) -> None:
+        _allow_many_connections()
         threads = ThreadPoolExecutor(MAX_THREADS, "grpc")
         self._server = grpc.server(threads, interceptors=[security.ThreadGuard()], options=_server_options())
         health_service = health.HealthServicer()

@@ -82,14 +82,15 @@ class WeightService:
         held = from_wire(request.held) if request.HasField("held") else NO_VERSION
         deadline = time.monotonic() + request.wait_seconds
         with self.cache.transfer(context.cancel) as transfer:
-            offer = self.cache.offer(held, 0, transfer)
+            context.add_callback(transfer.wake.set)  # This frees the thread when the client disconnects.
+            offer = self.cache.offer(held, transfer)
             while not offer.version.is_newer_than(held):
                 seconds_left = deadline - time.monotonic()
                 if not (seconds_left > 0 and context.is_active()):
                     yield framing.write(wire.PullReply(current=to_wire(offer.version)))
                     return
-                # Short waits free this thread soon after the client disconnects.
-                offer = self.cache.offer(held, min(seconds_left, 0.5), transfer)
+                self.cache.wait_for_newer(held, seconds_left, transfer)
+                offer = self.cache.offer(held, transfer)
             if offer.manifest is None:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"Version {offer.version.number}: {offer.problem}")
             held_digests = set(request.held_digests)

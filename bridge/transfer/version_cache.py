@@ -5,6 +5,7 @@ each chunk as it goes and keeps no reference to a version, so slow clients keep 
 however many they are.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -60,6 +61,7 @@ class Transfer:
     cancel: Callable[[], Any]
     reads_from: bytes = b""  # The content digest of the snapshot that it takes plain bytes from.
     last_progress: float = field(default_factory=time.monotonic)
+    wake: threading.Event = field(default_factory=threading.Event)  # Setting it ends a wait in `wait_for_newer`.
 
 
 class VersionCache:
@@ -73,6 +75,9 @@ class VersionCache:
         self._retained: Snapshot | None = None
         self._deltas: list[tuple[Delta, int]] = []  # The newest first, each with its size.
         self._transfers: set[Transfer] = set()
+        # The long polls, in their order of arrival: those that wait for a version, and those whose version has come.
+        self._polling: dict[Transfer, None] = {}
+        self._due: dict[Transfer, None] = {}
         self._pending: Version | None = None
         self._watchdog: threading.Thread | None = None
         self._changed = threading.Condition()
@@ -173,6 +178,15 @@ class VersionCache:
         with self._changed:
             self._offer, self._pending = offer, None
             self._changed.notify_all()
+            self._due |= self._polling
+            self._polling.clear()
+            self._wake_next()
+
+    def _wake_next(self) -> None:
+        """Wake one long poll, which wakes the next. Hundreds of threads that woke at once would fight over the GIL."""
+        if transfer := next(iter(self._due), None):
+            del self._due[transfer]
+            transfer.wake.set()
 
     def _snapshots(self) -> list[Snapshot]:
         return [snapshot for snapshot in (self._newest, self._retained) if snapshot]
@@ -180,13 +194,23 @@ class VersionCache:
     def _is_read(self, snapshot: Snapshot | None) -> bool:
         return snapshot is not None and any(t.reads_from == snapshot.manifest.digest for t in self._transfers)
 
-    def offer(self, held: Version, seconds: float, transfer: Transfer) -> Offer:
-        """Wait up to `seconds` for a version newer than `held`, and return the newest version in any case.
-
-        If a version is being encoded, this waits for it, however long that takes.
-        """
+    def wait_for_newer(self, held: Version, seconds: float, transfer: Transfer) -> None:
+        """Wait until there may be a version newer than `held`, `seconds` have passed, or `transfer.wake` is set."""
         with self._changed:
-            self._changed.wait_for(lambda: self._pending or self._offer.version.is_newer_than(held), seconds)
+            if self._offer.version.is_newer_than(held):
+                return
+            self._polling[transfer] = None
+            transfer.last_progress = math.inf  # Waiting is not stalling.
+        transfer.wake.wait(min(seconds, threading.TIMEOUT_MAX))
+        with self._changed:
+            transfer.wake.clear()
+            self._polling.pop(transfer, None)
+            self._due.pop(transfer, None)
+            self._wake_next()
+
+    def offer(self, held: Version, transfer: Transfer) -> Offer:
+        """Return the newest version. If a version is being encoded, this waits for it, however long that takes."""
+        with self._changed:
             if pending := self._pending:
                 self._changed.wait_for(lambda: self._pending != pending)
             if self._offer.manifest and self._newest and self._offer.version.is_newer_than(held):
