@@ -11,13 +11,14 @@ from bridge.hf.expert_layouts import fuse
 from bridge.hf.fp8 import config_for
 from bridge.hf.model_folder import ModelFolder
 from bridge.hf.tensors import layout_of
-from bridge.versions import from_wire
+from bridge.versions import Version, from_wire
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
 from tests.chaos import until
 from tests.e2e.conftest import METADATA, whole
 from tests.e2e.test_experts import in_fp8
 from tests.support import models
+from tests.support.folder_run import Run
 from tests.support.models import weights_of
 from tests.support.states import nudged, state
 from tests.support.tiers import repeat
@@ -90,6 +91,20 @@ def test_after_any_sequence_of_patches_the_weights_are_those_of_a_cold_load(serv
     weights = weights_of(served.model, 30)
     check_a_seeded_sequence(served, weights, weights_of(served.model, 31), ModelFolder(served.model).config, name)
     served.assert_samples_from(models.reference(served.model, weights))
+
+
+def test_deltas_in_a_folder_give_the_weights_of_a_cold_load_also_after_a_sleep(servers):
+    served = servers("folder")
+    run = Run(served.source, weights=weights_of(served.model, 32), config=ModelFolder(served.model).config, files={})
+    for number in range(6):
+        run.publish(number)
+        served.generate([1], Version(run.lineage, number))
+        if number == 2:
+            with asleep(served, level=2):
+                pass
+        served.assert_equals_cold_load(run.weights)
+    assert (run.having("config.json"), run.having("delta.bin")) == ([4], [4, 5])
+    assert served.swaps[-3:] == ["patched"] * 3
 
 
 def test_experts_in_fp8_are_patched_to_those_of_a_cold_load(servers):
