@@ -1,12 +1,25 @@
-"""A loopback proxy that delays traffic and counts its bytes, in both directions. It runs in its own process."""
+"""A loopback proxy that delays traffic, limits its rate and counts its bytes. It runs in its own process."""
 
 import asyncio
+import math
 import multiprocessing
 import time
 from contextlib import contextmanager, suppress
 
 
-async def _forward(reader, writer, delay, counter):
+class _Wire:
+    """One direction of the link. All connections share its rate."""
+
+    def __init__(self, delay, bytes_per_second):
+        self._delay, self._rate, self._free_at = delay, bytes_per_second, 0.0
+
+    def arrival(self, size):
+        """Return when `size` bytes that are sent now reach the other end."""
+        self._free_at = max(self._free_at, time.monotonic()) + size / self._rate
+        return self._free_at + self._delay
+
+
+async def _forward(reader, writer, wire, counter):
     queue = asyncio.Queue()
 
     async def deliver():
@@ -21,12 +34,12 @@ async def _forward(reader, writer, delay, counter):
     with suppress(OSError):
         while data := await reader.read(2**20):
             counter.value += len(data)
-            queue.put_nowait((time.monotonic() + delay, data))
+            queue.put_nowait((wire.arrival(len(data)), data))
     queue.put_nowait((0, b""))
     await delivering
 
 
-def _serve(port, delay, counter, ready):
+def _serve(port, there, back, counter, ready):
     async def connect(near_reader, near_writer):
         try:
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port, limit=2**22)
@@ -34,7 +47,7 @@ def _serve(port, delay, counter, ready):
             near_writer.close()
             return
         await asyncio.gather(
-            _forward(near_reader, far_writer, delay, counter), _forward(far_reader, near_writer, delay, counter)
+            _forward(near_reader, far_writer, there, counter), _forward(far_reader, near_writer, back, counter)
         )
 
     async def main():
@@ -46,11 +59,12 @@ def _serve(port, delay, counter, ready):
 
 
 @contextmanager
-def slow_link(address, delay=0.0):
-    """Yield the address of a proxy to `address`, and its byte counter. `delay` applies in each direction."""
+def slow_link(address, delay=0.0, bytes_per_second=math.inf):
+    """Yield the address of a proxy to `address`, and its byte counter. The limits apply to each direction."""
     context = multiprocessing.get_context("spawn")
     counter, ready = context.Value("q", 0), context.Queue()
-    process = context.Process(target=_serve, args=(int(address.rpartition(":")[2]), delay, counter, ready))
+    wires = (_Wire(delay, bytes_per_second) for _ in range(2))
+    process = context.Process(target=_serve, args=(int(address.rpartition(":")[2]), *wires, counter, ready))
     process.start()
     try:
         yield f"127.0.0.1:{ready.get()}", counter

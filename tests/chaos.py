@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import tempfile
@@ -52,6 +53,7 @@ def hook(args, groups):
 # The relative frequency of each fault in a long run. A short run has each fault once.
 FAULTS = {
     "kill_server": 2,
+    "stop_server": 1,
     "freeze_server": 3,
     "freeze_engine": 2,
     "cut_connections": 5,
@@ -80,13 +82,17 @@ def send(command, number, to_leader=True):
 
 
 class Chaos:
-    """One server follows the trainer, and the other the sync folder. Every connection goes through a link."""
+    """One server follows the trainer, and the other the sync folder. Every connection goes through a link.
 
-    def __init__(self, folder, model, seed, program, stack):
-        self.folder, self.model, self.program, self.stack = folder, model, program, stack
+    The servers whose numbers are in `outbound` dial the trainer for their work. It dials the others.
+    """
+
+    def __init__(self, folder, model, seed, program, outbound, stack):
+        self.folder, self.model, self.program, self.outbound, self.stack = folder, model, program, outbound, stack
         self.random, self.run, self.started = random.Random(seed), folder / "run", 0
         self.address, self.addresses = free_address(), [free_address(), free_address()]
-        self.links = [stack.enter_context(Link(address)) for address in (*self.addresses, self.address)]
+        for_work = [self.address if number in outbound else self.addresses[number] for number in range(2)]
+        self.links = [stack.enter_context(Link(address)) for address in (*for_work, self.address)]
         write_project(folder, model)
         (folder / "reward.py").write_text(PLUGINS)
         (folder / "hung").touch()
@@ -100,8 +106,18 @@ class Chaos:
 
     def serve(self, number):
         trainer = self.links[-1].address
-        flags = ["--weights", "sync" if number else trainer, "--trainer", trainer, "--name", f"server-{number}"]
-        flags += ["--listen", self.addresses[number], "--advertise", self.links[number].address]
+        flags = ["--weights", "sync" if number else trainer, "--name", f"server-{number}"]
+        if number in self.outbound:
+            flags += ["--trainer", self.links[number].address]
+        else:
+            flags += [
+                "--trainer",
+                trainer,
+                "--listen",
+                self.addresses[number],
+                "--advertise",
+                self.links[number].address,
+            ]
         flags += ["--engine-args", '{"kv_cache_memory_bytes": 67108864}']
         return self.command("serve", self.model, *flags, program=self.program)
 
@@ -133,6 +149,13 @@ class Chaos:
 
     def kill_server(self):
         send(self.servers[number := self.victim()], signal.SIGKILL)
+        self.progress()
+        self.servers[number] = self.serve(number)
+
+    def stop_server(self):
+        """As a scheduler does, this signals the engine's process too."""
+        send(server := self.servers[number := self.victim()], signal.SIGTERM)
+        server.finish()
         self.progress()
         self.servers[number] = self.serve(number)
 
@@ -172,7 +195,7 @@ class Chaos:
     def lose_every_server(self):
         for link in self.links[:2]:
             link.go_down()
-        until(lambda: "server 127.0.0.1" in self.status().waiting_for, "the trainer to blame a server")
+        until(lambda: re.search(r"server \S+: ", self.status().waiting_for), "the trainer to blame a server")
         for link in self.links[:2]:
             link.down = False
 
@@ -251,10 +274,10 @@ def audit(folder, steps, real):
     return f"{steps} steps and {len(rows)} prompts, each once. The largest on-policy gap is {max(on_policy):.1e}."
 
 
-def endure(folder, model, faults, seed, real, left_out=()):
+def endure(folder, model, faults, seed, real, outbound, left_out=()):
     """Without `real`, the servers have a stand-in for vLLM. The faults in `left_out` do not occur."""
     with ExitStack() as stack:
-        chaos = Chaos(folder, model, seed, TANDEM if real else light_server.write_program(folder), stack)
+        chaos = Chaos(folder, model, seed, TANDEM if real else light_server.write_program(folder), outbound, stack)
         kinds = [kind for kind in FAULTS if kind not in left_out and (real or kind != "freeze_engine")]
         kinds += chaos.random.choices(kinds, [FAULTS[kind] for kind in kinds], k=max(0, faults - len(kinds)))
         chaos.random.shuffle(kinds)
@@ -274,8 +297,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--outbound", type=int, choices=range(3), default=1, help="how many servers only dial out")
     flags = parser.parse_args()
     os.environ.update(NO_TELEMETRY, JAX_PLATFORMS="cpu")
     folder = Path(tempfile.mkdtemp(prefix="tandem-chaos-"))
     print(f"The run and the logs are in {folder}.")
-    endure(folder, write_model(folder / "model", "qwen3"), flags.faults, flags.seed, real=True)
+    endure(
+        folder,
+        write_model(folder / "model", "qwen3"),
+        flags.faults,
+        flags.seed,
+        real=True,
+        outbound=range(flags.outbound),
+    )

@@ -80,13 +80,13 @@ def is_guardian(process):
 class Command:
     """A `tandem` process in a group of its own. Leaving the block ends it and whatever it was seen to start."""
 
-    def __init__(self, log, *arguments, program=TANDEM, **environment):
+    def __init__(self, log, *arguments, program=TANDEM, prefix=(), **environment):
         self.log, self.descendants = log, set()
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | environment
         start = WITHOUT_TORCH if program == TANDEM and arguments[:1] != ("serve",) else [program]
         with log.open("w") as output:
             self.process = psutil.Popen(
-                [*start, *map(str, arguments)],
+                [*prefix, *start, *map(str, arguments)],
                 cwd=log.parent,
                 env=environment,
                 stdin=subprocess.DEVNULL,

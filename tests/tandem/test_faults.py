@@ -53,7 +53,7 @@ def log(step, args, samples, metrics, seconds):
 
 @pytest.mark.parametrize("left_out", [TESTED_ALONE, repeat(())], ids=["some faults", "every fault"])
 def test_a_short_chaos_run_has_every_step_and_prompt_once(tiny, tmp_path, left_out):
-    chaos.endure(tmp_path, tiny("qwen3"), 0, seed=0, real=False, left_out=left_out)
+    chaos.endure(tmp_path, tiny("qwen3"), 0, seed=0, real=False, outbound=[0], left_out=left_out)
 
 
 def process_of(command, name):

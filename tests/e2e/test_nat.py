@@ -1,0 +1,42 @@
+"""A server behind NAT joins with one command. It has no model, no TLS key, and no way to be dialled."""
+
+import json
+import subprocess
+import sys
+
+from tests.support import nat
+from tests.support.certificates import tls_environment
+from tests.support.processes import Command, assert_learnt, write_project
+
+TRAINER = f"{nat.PUBLIC}:7700"
+
+
+def sockets(site, state):
+    """The local and the remote address of each of the site's TCP sockets in this state."""
+    listed = subprocess.run([*site, "ss", "-Htn", "state", state], check=True, capture_output=True, text=True).stdout
+    return [line.replace("[::ffff:", "").replace("]", "").split()[2:4] for line in listed.splitlines()]
+
+
+def test_a_run_learns_with_its_only_server_behind_nat(tiny, tmp_path):
+    home, rented = tmp_path / "home", tmp_path / "rented"
+    home.mkdir(), rented.mkdir()
+    write_project(home, tiny("qwen3"))
+    tls = tls_environment(tmp_path / "tls", [nat.PUBLIC, "127.0.0.1"])
+    remote = tls | {"TANDEM_TLS_CERT": "", "TANDEM_TLS_KEY": "", "XDG_CACHE_HOME": str(rented / "cache")}
+    serve = ["serve", "--weights", TRAINER, "--engine-args", json.dumps({"kv_cache_memory_bytes": 2**26})]
+    train = ["train", "config.toml", "--weights.listen", "0.0.0.0:7700"]
+    with (
+        nat.behind_nat() as sites,
+        Command(rented / "serve.log", *serve, prefix=sites.private, **remote) as server,
+        Command(home / "train.log", *train, prefix=sites.public, **tls) as trainer,
+    ):
+        server.wait_for("Taking work from")
+        callers = {remote for local, remote in sockets(sites.public, "established") if local == TRAINER}
+        assert {address.partition(":")[0] for address in callers} == {nat.ROUTER_OUTSIDE}
+        assert all(local.startswith(("127.", "[::1")) for local, _ in sockets(sites.private, "listening"))
+        dial_back = [sys.executable, "-c", f"import socket; socket.create_connection(('{nat.PRIVATE}', 1))"]
+        assert (
+            "Network is unreachable" in subprocess.run([*sites.public, *dial_back], capture_output=True).stderr.decode()
+        )
+        trainer.finish()
+    assert_learnt(home / "run")
