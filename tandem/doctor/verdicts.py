@@ -61,7 +61,7 @@ def judge_probe(probe: dict[str, Any], output: str) -> Iterator[Finding]:
         yield Finding("attention kernel", f"{probe['kernel']} matches the plain formula.")
         yield _judge_float32(probe["float32_kernel"], log_tail)
     elif on_cpu:
-        yield Finding("attention kernel", "None to check: a CPU uses the plain formula.")
+        yield Finding("attention kernel", "None to check: on a CPU, attention is ordinary JAX.")
     else:
         advice = (
             "A run still trains, more slowly, if plain attention has the memory for its longest sample. "
