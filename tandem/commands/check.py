@@ -138,7 +138,6 @@ def _hardware(
         raise UserError("--hosts is for GPUs, and --slices for TPUs.")
     devices = devices or math.prod(size or 1 for _, size in settings.mesh)
     groups = slices or hosts or 1
-    use_all = settings.hosts.several or groups > 1
     if platform == "gpu" and not hosts:
         if settings.hosts.count > 1:
             groups = settings.hosts.count
@@ -151,7 +150,7 @@ def _hardware(
         )
     if platform == "gpu" and any(group.colocate for group in config.server.all_groups().values()):
         memory = int(GPU_SHARE * capacity_of(accelerator))
-    return Hardware(platform, devices, memory, groups, use_all)
+    return Hardware(platform, devices, memory, groups, use_all=settings.hosts.several or groups > 1)
 
 
 def _job(config: RunConfig, model: CheckedModel, tasks: TaskMix) -> Job:

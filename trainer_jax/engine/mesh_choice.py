@@ -4,10 +4,12 @@ A mesh that the settings give is only completed. Otherwise the meshes that divid
 preference, and the first that fits in memory is taken.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+from bridge.errors import UserError
 from bridge.models.architecture import Architecture
 from bridge.models.names import adapter_parameters, model_parameters
 from trainer_jax.engine.memory import GIB, ITEMSIZE, MARGIN, Budget, ExtraState, state_memory
@@ -121,13 +123,32 @@ def _shapes(job: Job, hardware: Hardware, devices: int, stages: int) -> Iterator
             yield shape._replace(pipeline=stages), has_spare_replicas
 
 
+def _stages_fit_hosts(stages: int, hosts: int) -> bool:
+    """Say whether each stage has whole hosts, or lies within one."""
+    return hosts % stages == 0 or stages % hosts == 0
+
+
+def _check_fits_hosts(shape: MeshShape, hardware: Hardware) -> None:
+    """Raise `UserError` if a mesh of all the devices cannot be laid over their hosts or slices."""
+    hosts = hardware.hosts
+    if hardware.platform == "gpu" and not _stages_fit_hosts(shape.pipeline, hosts):
+        raise UserError(
+            f"trainer.mesh.pipeline = {shape.pipeline} does not fit {hosts} hosts: a stage must have whole hosts, or "
+            "lie within one. Choose a number that divides the hosts, or a multiple of them."
+        )
+    if hardware.platform == "tpu" and shape.pipeline * shape.data % hosts:
+        raise UserError(
+            f"Only replicas and pipeline stages can span the {hosts} TPU slices. "
+            f"Set trainer.mesh.data to a multiple of {hosts // math.gcd(hosts, shape.pipeline)}."
+        )
+
+
 def _stage_counts(job: Job, hardware: Hardware) -> list[int]:
     """List the pipelines of GPUs in which each stage has whole hosts, or lies within one."""
     if hardware.platform != "gpu":
         return []
     counts = range(2, min(MOST_STAGES, len(job.model.layers)) + 1)
-    hosts = hardware.hosts
-    return [count for count in counts if hardware.devices % count == 0 and (hosts % count == 0 or count % hosts == 0)]
+    return [count for count in counts if hardware.devices % count == 0 and _stages_fit_hosts(count, hardware.hosts)]
 
 
 def _candidates(job: Job, hardware: Hardware, pipelined: bool) -> list[_Candidate]:
@@ -168,6 +189,8 @@ def choose_mesh(job: Job, hardware: Hardware) -> MeshChoice:
     """Return the mesh for this job on these devices. Raises `UserError` if the settings give one that cannot work."""
     if job.settings.mesh.is_given:
         shape = complete_mesh(job.settings, job.model, hardware.devices, hardware.use_all)
+        if shape.size == hardware.devices:
+            _check_fits_hosts(shape, hardware)
         return MeshChoice(shape, ["It follows from trainer.mesh. Set none of its axes to have a mesh chosen."])
     if hardware.devices == 1:
         return MeshChoice(MeshShape(1, 1, 1, 1), ["There is one device."])

@@ -101,6 +101,20 @@ def test_check_refuses_devices_that_cannot_be(tiny, tmp_path, devices, problem):
         check(load_config(write_project(tmp_path, tiny()), {}), None, *devices)
 
 
+@pytest.mark.parametrize(
+    ("devices", "mesh", "problem"),
+    [
+        (("h100", 24), {"pipeline": 2, "data": 3}, "pipeline = 2 does not fit 3 hosts"),
+        (("h100", 16), {"fsdp": 8}, "it has 8 devices, and there are 16"),
+        (("v5e", 16, None, 2), {"fsdp": 16}, "trainer.mesh.data to a multiple of 2"),
+        (("v5e", 32, None, 4), {"pipeline": 2}, "trainer.mesh.data to a multiple of 2"),
+    ],
+)
+def test_check_refuses_a_mesh_that_the_hosts_would(tiny, tmp_path, devices, mesh, problem):
+    with pytest.raises(UserError, match=problem):
+        check(load_config(write_project(tmp_path, tiny()), {"trainer": {"mesh": mesh}}), None, *devices)
+
+
 def test_check_refuses_values_wider_than_keys_where_a_server_would(tiny, tmp_path, monkeypatch):
     model = shutil.copytree(tiny("glm4-moe-lite"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors*"))
     fields = json.loads((model / "config.json").read_text())

@@ -15,6 +15,7 @@ from bridge.errors import UserError
 from tests.support import models, towers
 from tests.support.algorithm_formulas import TEMPERATURE
 from tests.support.own_loop import small_trainer
+from tests.support.tiers import repeat
 
 pytestmark = pytest.mark.slow
 
@@ -27,10 +28,11 @@ def cross_entropy(model, samples):
     return -sum(map(trained, samples))
 
 
-def test_updates_follow_torchs_adamw_across_a_save_and_reach_the_export(tiny, samples, tmp_path):
+@pytest.mark.parametrize("mesh", [{"fsdp": 1}, repeat({"pipeline": 2, "fsdp": 1})], ids=str)
+def test_updates_follow_torchs_adamw_across_a_save_and_reach_the_export(tiny, samples, tmp_path, mesh):
     model = models.reference(tiny())
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, eps=1e-5)
-    settings = {"weights_dtype": "float32", "adam_epsilon": 1e-5, "learning_rate": 2e-3}
+    settings = {"weights_dtype": "float32", "adam_epsilon": 1e-5, "learning_rate": 2e-3, "mesh": mesh}
 
     def step_both(trainer, batch, rate, given):
         optimizer.zero_grad()

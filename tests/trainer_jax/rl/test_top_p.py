@@ -43,7 +43,13 @@ def samples(tiny, make_samples):
 
 
 @pytest.mark.parametrize(
-    "mesh", [{"fsdp": 2, "tensor": 2, "context": 2}, repeat({"fsdp": 1}), repeat({"data": 2, "fsdp": 2})]
+    "mesh",
+    [
+        {"fsdp": 2, "tensor": 2, "context": 2},
+        repeat({"fsdp": 1}),
+        repeat({"data": 2, "fsdp": 2}),
+        repeat({"pipeline": 2, "fsdp": 2}),
+    ],
 )
 def test_the_gradient_with_an_entropy_bonus_is_torchs(tiny, make_trainer, samples, mesh):
     model, losses = models.reference(tiny()), []
