@@ -1,1 +1,1 @@
-"""The model, and the forward pass of each kind of layer."""
+"""The model: its weights, the loop over its layers, its head and its pipeline stages."""

@@ -15,12 +15,12 @@ from bridge.models.latent_attention import LatentAttention
 from bridge.models.layer_kind import LayerKind, Norm
 from bridge.models.layers import LayerSpec
 from bridge.models.mlp import DenseMLP
-from trainer_jax.model.attention import Attention, Prepared
-from trainer_jax.model.experts import MixtureOfExperts
-from trainer_jax.model.gated_delta import GatedDelta
-from trainer_jax.model.latent_attention import MultiHeadLatentAttention
+from trainer_jax.model.kinds.attention import Attention, Prepared
+from trainer_jax.model.kinds.experts import MixtureOfExperts
+from trainer_jax.model.kinds.gated_delta import GatedDelta
+from trainer_jax.model.kinds.latent_attention import MultiHeadLatentAttention
+from trainer_jax.model.kinds.mlp import Dense
 from trainer_jax.model.linear import Hidden, RMSNorm, optional_norm
-from trainer_jax.model.mlp import Dense
 from trainer_jax.model.per_layer_embeddings import PerLayerGate
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch

@@ -11,8 +11,8 @@ from flax import nnx
 from jax import Array
 
 from trainer_jax.kernels.attention import RESIDUAL
-from trainer_jax.model import router
 from trainer_jax.model.gathering import Gatherer
+from trainer_jax.model.kinds import router
 from trainer_jax.model.layers import MIXED, Layer, Scan
 from trainer_jax.model.linear import MEAN_SQUARE, Hidden
 from trainer_jax.model.weights import Params, Weight, by_name

@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float
 
 from trainer_jax.engine.gradient import Loss
-from trainer_jax.model.router import balance
+from trainer_jax.model.kinds.router import balance
 
 # The key, in `loss_inputs`, of how many tokens of the whole minibatch go to each expert.
 EXPERT_LOAD = "expert_load"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollout.sample import Sample, by_data_source, episodes
-from trainer_jax.model.router import balance
+from trainer_jax.model.kinds.router import balance
 from trainer_jax.rl.advantages import Scored, group_rewards
 from trainer_jax.rl.step_items import StepItem, active
 

@@ -12,8 +12,8 @@ from bridge.models.architecture import read_architecture
 from bridge.models.names import model_parameters, tensor_shapes
 from rollout.model_identity import describe, difference
 from tests.support.models import FULL, SLIDING
+from trainer_jax.model.kinds.rope import rotation
 from trainer_jax.model.layers import plan_scans
-from trainer_jax.model.rope import rotation
 
 # fmt: off
 MISTRAL = {

@@ -11,8 +11,8 @@ from bridge.models.attention import GroupedQueryAttention
 from bridge.models.layer_kind import Norm
 from bridge.models.layers import LayerSpec
 from trainer_jax.kernels.attention import Attend, attention_for
+from trainer_jax.model.kinds.rope import Rotation, rotate, rotation
 from trainer_jax.model.linear import Hidden, Linear, normalised, optional_norm
-from trainer_jax.model.rope import Rotation, rotate, rotation
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
 

@@ -10,9 +10,9 @@ from bridge.models.names import ROUTER, ROUTER_BIAS, ROUTER_LOGIT_BIAS
 from trainer_jax.kernels.experts.grouped import plain_kernel
 from trainer_jax.kernels.experts.mixing import run_experts
 from trainer_jax.kernels.experts.mlps import ClampedExperts, GatedExperts
+from trainer_jax.model.kinds.mlp import GatedMLP
+from trainer_jax.model.kinds.router import route, usage
 from trainer_jax.model.linear import Hidden, Linear
-from trainer_jax.model.mlp import GatedMLP
-from trainer_jax.model.router import route, usage
 from trainer_jax.model.weights import Runtime, Weights
 from trainer_jax.packing import Microbatch
 
