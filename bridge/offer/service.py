@@ -30,16 +30,14 @@ class OfferService(OfferServiceServicer):
     def as_services(self) -> Services:
         return {SERVICE: partial(add_OfferServiceServicer_to_server, self)}
 
-    def GetOffer(self, request: wire.GetOfferRequest, context: grpc.ServicerContext) -> wire.Offer:  # type: ignore[override]
+    def GetOffer(self, request: wire.GetOfferRequest, context: grpc.ServicerContext) -> wire.Offer:
         with _reporting_errors(context, grpc.StatusCode.UNAVAILABLE):
             offer = self._source.get()
         if offer is None:
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "The source has no offer.")
         return offer
 
-    def ReadFile(  # type: ignore[override]
-        self, request: wire.ReadFileRequest, context: grpc.ServicerContext
-    ) -> Iterator[wire.ReadFileResponse]:
+    def ReadFile(self, request: wire.ReadFileRequest, context: grpc.ServicerContext) -> Iterator[wire.ReadFileResponse]:
         with _reporting_errors(context, grpc.StatusCode.ABORTED):
             for chunk in self._source.read(request.sha256, request.offset):
                 yield wire.ReadFileResponse(data=chunk)

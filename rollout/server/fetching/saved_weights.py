@@ -102,7 +102,7 @@ class SavedWeights:
 
     def replace(self, tensors: Tensors, deadline: float = math.inf) -> list[Path]:
         """Make the entry hold just `tensors`, and return its files. At the `deadline`, the rest stays as it was."""
-        files = []
+        files: list[Path] = []
         for number, shard in enumerate(_shards(tensors)):
             if time.monotonic() > deadline:
                 return files
