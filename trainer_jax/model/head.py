@@ -19,7 +19,8 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int
 
 from trainer_jax.kernels.block_sizes import head_chunk
-from trainer_jax.parallel.sharding import laid_out
+from trainer_jax.parallel.mesh import MESH_AXES
+from trainer_jax.parallel.sharding import laid_out, sharding
 
 # The logit of a token that the sampler did not keep. With minus infinity, the entropy would be zero times infinity.
 EXCLUDED = -1e20
@@ -157,6 +158,28 @@ class _Gradients(NamedTuple):
         d_hidden = self.hidden.at[chunk].set(jnp.einsum("rptv,ve->rpte", d_logits, head))
         return _Gradients(laid_out(self.head + d_head, mesh, "batch", "tokens", "vocab"), d_hidden)
 
+    def of_head(self, mesh: Mesh) -> Array:
+        """Add up the devices' sums, and return the total with the stored weight's sharding.
+
+        Each sum travels in the compute dtype, and the device that stores a shard adds what it gets in float32.
+        """
+        axes = MESH_AXES["embed"]
+        if all(mesh.shape[axis] == 1 for axis in axes):
+            return self.head.sum((0, 1))
+
+        def on_device(own: Array) -> Array:
+            received = jax.lax.all_to_all(own[0].astype(self.hidden.dtype), axes, 2, 0, tiled=True)
+            total: Array = jax.lax.psum(received.sum(0, dtype=jnp.float32), "data")
+            return total
+
+        sums, shards = sharding(mesh, "batch", "tokens", "vocab").spec, sharding(mesh, "vocab", "embed").spec
+        return jax.shard_map(on_device, mesh=mesh, in_specs=sums, out_specs=shards, check_vma=False)(self.head)
+
+
+def _gathered(mesh: Mesh, head: Array, dtype: Any) -> Array:
+    # Without the first constraint, XLA may gather the float32 array and cast it afterwards.
+    return laid_out(laid_out(head.astype(dtype), mesh, "vocab", "embed"), mesh, "vocab")
+
 
 def _no_sums(chunks: _Chunks) -> _Sums:
     zeros = jnp.zeros(chunks.targets.shape)
@@ -168,7 +191,7 @@ def _with_chunk(sums: _Sums, chunk: Array, of_chunk: _Sums) -> _Sums:
 
 
 def _forward(scoring: Scoring, head: Array, chunks: _Chunks) -> tuple[Any, Any]:
-    head = head.astype(chunks.hidden.dtype)
+    head = _gathered(scoring.mesh, head, chunks.hidden.dtype)
 
     def score(chunk: Array, sums: _Sums) -> _Sums:
         logits = _logits(scoring, head, chunks, chunk)
@@ -188,7 +211,8 @@ def _backward(scoring: Scoring, saved: Any, d_outputs: Any) -> tuple[Array, Any]
         return gradients.add(scoring.mesh, head, chunks, chunk, d_logits)
 
     gradients = jax.lax.fori_loop(0, chunks.needed, add_chunk, _Gradients.zeros(head, chunks))
-    return gradients.head.sum((0, 1)), chunks._replace(hidden=gradients.hidden, targets=None, kept=None, needed=None)
+    d_chunks = chunks._replace(hidden=gradients.hidden, targets=None, kept=None, needed=None)
+    return gradients.of_head(scoring.mesh), d_chunks
 
 
 _differentiable = jax.custom_vjp(lambda *inputs: _forward(*inputs)[0], nondiff_argnums=(0,))
@@ -199,7 +223,7 @@ def _both_passes(
     scoring: Scoring, head: Array, chunks: _Chunks, loss: TokenLoss, columns: Mapping[str, Array]
 ) -> tuple[_Sums, tuple[Array, Array]]:
     """Return the sums, and the gradients of the whole loss for the head and the hidden states."""
-    head = head.astype(chunks.hidden.dtype)
+    head = _gathered(scoring.mesh, head, chunks.hidden.dtype)
 
     def add_chunk(chunk: Array, so_far: tuple[_Sums, _Gradients]) -> tuple[_Sums, _Gradients]:
         all_sums, gradients = so_far
@@ -211,7 +235,7 @@ def _both_passes(
         return _with_chunk(all_sums, chunk, sums), gradients.add(scoring.mesh, head, chunks, chunk, d_logits)
 
     sums, gradients = jax.lax.fori_loop(0, chunks.needed, add_chunk, (_no_sums(chunks), _Gradients.zeros(head, chunks)))
-    return sums, (gradients.head.sum((0, 1)), gradients.hidden)
+    return sums, (gradients.of_head(scoring.mesh), gradients.hidden)
 
 
 @jax.custom_vjp

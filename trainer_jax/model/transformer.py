@@ -168,9 +168,9 @@ class Transformer(nnx.Module):
         return self.gatherer.module(self.final_norm, {})(x)
 
     def head_matrix(self) -> Float[Array, "vocab embed"]:
-        """Gather the matrix that turns normalised hidden states into logits."""
+        """Return the matrix that turns normalised hidden states into logits. `head` gathers it."""
         weight: Any = self.embedding if self.head is None else self.head
-        return self.gatherer.gathered(weight, weight[...])
+        return self.gatherer.as_published(weight, weight[...])
 
     def score_tokens(
         self,

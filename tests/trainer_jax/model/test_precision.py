@@ -13,6 +13,7 @@ from bridge.models.layer_kind import Norm
 from trainer_jax.engine.engine import Engine
 from trainer_jax.engine.gradient import Loss
 from trainer_jax.engine.memory import GIB, Budget
+from trainer_jax.model import head
 from trainer_jax.model.linear import Linear, RMSNorm
 from trainer_jax.model.precision import Precision
 from trainer_jax.model.staged import StagedModel
@@ -91,3 +92,26 @@ def test_every_product_of_a_float32_step_on_an_accelerator_is_true_float32(tiny)
     assert len(products) > 20
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
     assert "bf16" not in program
+
+
+def test_the_heads_gradient_travels_in_bfloat16_and_is_summed_in_float32():
+    random = np.random.default_rng(0)
+    matrix, hidden = random.normal(size=(32, 16)).astype("float32"), in_bfloat16(random.normal(size=(8, 12, 16)))
+    targets = random.integers(32, size=(8, 12))
+
+    def gradient_on(shape):
+        scoring = head.Scoring(arrange(shape, jax.devices()), 1.0, False)
+
+        def loss(matrix, hidden, targets):
+            return head.log_probs(scoring, matrix, hidden, targets, targets >= 0)[0].sum()
+
+        return jax.jit(jax.grad(loss))
+
+    of_each_row = gradient_on(MeshShape(1, 1, 1, 1))
+    terms = [of_each_row(matrix, hidden[row : row + 1], targets[row : row + 1]) for row in range(8)]
+    expected = in_bfloat16(terms).astype(float).sum(0)
+    sharded = gradient_on(MeshShape(2, 4, 1, 1))
+    # Without the rounding, or with a sum in bfloat16, it would be off by about 1e-3.
+    assert np.linalg.norm(sharded(matrix, hidden, targets) - expected) < 1e-4 * np.linalg.norm(expected)
+    [exchange] = re.findall(r"all_to_all.*", sharded.lower(matrix, hidden, targets).as_text())
+    assert "bf16" in exchange
