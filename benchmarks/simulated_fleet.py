@@ -1,83 +1,123 @@
-"""Simulates many servers in one process. They register, report and stream like real ones, but have no model."""
+"""Simulates many servers in one process. They join, report and stream like real ones, but have no model.
 
+SIGUSR1 makes them stop answering requests, or start again.
+"""
+
+import argparse
 import asyncio
 import random
-import sys
+import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
 
 import grpc
 
-from bridge import WeightClient
-from bridge.net.rpc import open_async_channel, start_async_server
-from bridge.versions import NO_VERSION, Version, to_wire
-from rollout.server.joining import REGISTER_SECONDS, WATCHED_INTERVALS
+from bridge.net.rpc import Services, open_async_channel, start_async_server
+from bridge.sync.weight_source import LONG_POLL_SECONDS
+from bridge.v1 import weights_pb2
+from bridge.v1.weights_pb2_grpc import WeightServiceStub
+from bridge.versions import NO_VERSION, Version, from_wire, to_wire
+from rollout.server.joining import LOOPBACK, Membership
+from rollout.server.settings import ServeSettings
 from rollout.v1 import rollout_pb2 as wire
-from rollout.v1.rollout_pb2_grpc import (
-    RegistryServiceStub,
-    RolloutServiceServicer,
-    add_RolloutServiceServicer_to_server,
-)
+from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, add_RolloutServiceServicer_to_server
+from rollout.workers.host import max_connections
+
+VOCABULARY = 49152
 
 
-class Fleet(RolloutServiceServicer):
-    def __init__(self, vocabulary: int) -> None:
-        self.version, self._changed, self._vocabulary = NO_VERSION, asyncio.Event(), vocabulary
+@cache
+def _tokens(count: int) -> wire.GenerateResponse:
+    tokens = random.choices(range(100, VOCABULARY), k=count)
+    return wire.GenerateResponse(tokens=tokens, log_probs=[-random.expovariate(1) for _ in tokens])
+
+
+class Simulated(RolloutServiceServicer):
+    """Stands in for one server's `RolloutService`. It answers requests while `working` is set."""
+
+    is_refused = is_watched = is_leaving = False
+
+    def __init__(self, working: asyncio.Event) -> None:
+        self._working = working
+        self._version = NO_VERSION
+        self._changed = asyncio.Event()
 
     @property
     def state(self) -> wire.ServerState:
-        return wire.ServerState(version=to_wire(self.version))
+        return wire.ServerState(version=to_wire(self._version))
 
-    @cache  # noqa: B019
-    def _tokens(self, count: int) -> wire.GenerateResponse:
-        tokens = random.choices(range(100, self._vocabulary), k=count)
-        return wire.GenerateResponse(tokens=tokens, log_probs=[-random.expovariate(1) for _ in tokens])
+    def hold(self, version: Version) -> None:
+        self._version = version
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def as_services(self) -> Services:
+        return {"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, self)}
 
     async def Generate(self, request, context):
+        await self._working.wait()
         length = request.sampling.max_new_tokens
         starts = [0, *range(1, length, request.tokens_per_reply or 8)]
         for start, end in zip(starts, [*starts[1:], length], strict=True):
-            span = wire.VersionSpan(version=to_wire(self.version), start=start, end=end)
+            span = wire.VersionSpan(version=to_wire(self._version), start=start, end=end)
             finish = wire.FINISH_REASON_STOP if end == length else None
             reply = wire.GenerateResponse(weight_versions=[span], finish_reason=finish)
-            reply.MergeFrom(self._tokens(end - start))
+            reply.MergeFrom(_tokens(end - start))
             await context.write(reply)
+            await asyncio.sleep(0)  # As with a real engine, each reply is ready at a moment of its own.
 
     async def Watch(self, request, context):
+        self.is_watched = True
         while True:
             changed = self._changed
             await context.write(self.state)
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), 1)
 
-    async def follow(self, trainer: str) -> None:
-        """Pull each version from the trainer once, on behalf of all the simulated servers."""
-        with WeightClient(trainer) as client:
-            while True:
-                with suppress(OSError):
-                    if state := await asyncio.to_thread(client.pull_if_newer, self.version.number, wait=5):
-                        self.version = Version(client.lineage, state["weights_seq_no"])
-                        self._changed.set()
-                        self._changed = asyncio.Event()
-                        continue
-                await asyncio.sleep(0.2)
-
-    async def serve(self, trainer: str) -> None:
-        services = {"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, self)}
-        server, address = await start_async_server("127.0.0.1:0", services, False)  # noqa: RUF059 - It must stay alive.
+    async def join(self, trainer: str, kind: str) -> None:
+        address = None
+        if kind == "dialled":
+            self._listener, address = await start_async_server(LOOPBACK, self.as_services(), False)
         print(address, flush=True)
-        registry = RegistryServiceStub(open_async_channel(trainer))
-        while True:
-            with suppress(grpc.RpcError):
-                await registry.Register(wire.RegisterRequest(address=address, state=self.state))
-                await asyncio.sleep((WATCHED_INTERVALS - 1) * REGISTER_SECONDS)
-            await asyncio.sleep(REGISTER_SECONDS)
+        await Membership(trainer, address, self, ServeSettings(listen=address)).run()
 
 
-async def main(trainer: str, count: int, vocabulary: int) -> None:
-    fleet = Fleet(vocabulary)
-    await asyncio.gather(fleet.follow(trainer), *(fleet.serve(trainer) for _ in range(count)))
+async def follow(trainer: str, servers: Sequence[Simulated]) -> None:
+    """Pull each version as a delta over a connection of its own, discard it, and let `servers` hold it."""
+    stub = WeightServiceStub(open_async_channel(trainer))
+    request = weights_pb2.PullIfNewerRequest(wait_seconds=LONG_POLL_SECONDS, accept_patches=True, accept_batches=True)
+    while True:
+        manifest = weights_pb2.Manifest()
+        try:
+            async for reply in stub.PullIfNewer(request):
+                manifest.MergeFrom(reply.manifest)
+        except grpc.RpcError:
+            await asyncio.sleep(0.5)
+            continue
+        if manifest.entries:
+            request.held.CopyFrom(manifest.version)
+            request.held_digests[:] = [entry.digest for entry in manifest.entries]
+            for server in servers:
+                server.hold(from_wire(manifest.version))
+
+
+async def main(trainer: str, count: int, kind: str, each_pulls: bool) -> None:
+    working = asyncio.Event()
+    working.set()
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGUSR1, lambda: working.clear() if working.is_set() else working.set()
+    )
+    servers = [Simulated(working) for _ in range(count)]
+    pulls = [follow(trainer, [server]) for server in servers] if each_pulls else [follow(trainer, servers)]
+    await asyncio.gather(*pulls, *(server.join(trainer, kind) for server in servers))
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1], *map(int, sys.argv[2:])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer")
+    parser.add_argument("count", type=int)
+    parser.add_argument("kind", choices=["dialled", "outbound"])
+    parser.add_argument("--each-pulls", action="store_true", help="Otherwise one pull stands for all the servers.")
+    max_connections()
+    asyncio.run(main(**vars(parser.parse_args())))
