@@ -31,7 +31,7 @@ WAIT_SECONDS = 1
 CONTENT = "content"
 PRIVATE = "private-"
 # Nothing else in the cache's folder is ever deleted.
-_ENTRY = re.compile(r"(file|weights|untrained|private)-[0-9a-f-]{32,64}")
+_ENTRY = re.compile(r"file-[0-9a-f]{64}|(weights|untrained)(-[0-9a-f]{16}){2}|private-[0-9a-f]{32}")
 
 
 def _size_of(folder: Path) -> int:
@@ -101,7 +101,8 @@ class Cache:
         """
         is_waiting = False
         while not self.trim(size, keep):
-            if not any(self.folder.glob(f"{PRIVATE}*/*.safetensors")):
+            private = (path for path in self.entries() if path.name.startswith(PRIVATE))
+            if not any(file for path in private for file in path.glob("*.safetensors")):
                 raise self._full(f"{size / 1e9:.1f} GB more are needed, and {self._free() / 1e9:.1f} GB are free")
             if not is_waiting:
                 log.info("Waiting for other servers to load their weights, which frees space in %s.", self.folder)

@@ -186,6 +186,20 @@ def test_the_cache_drops_what_was_used_least_recently_and_nothing_that_is_locked
     assert (cache.folder / "file-of-mine").exists()
 
 
+def test_a_users_folders_with_similar_names_are_neither_removed_nor_waited_for(tmp_path, monkeypatch):
+    identifier = "123e4567-e89b-42d3-a456-426614174000"
+    names = ["private-models", f"private-{identifier}", f"weights-{identifier}", f"weights-{'a' * 40}"]
+    for name in names:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_bytes(b"mine")
+    cache = Cache(str(tmp_path), gigabytes=0)
+    cache.trim()
+    assert {file.parent.name for file in tmp_path.glob("*/model.safetensors")} == set(names)
+    monkeypatch.setattr(cache_module, "time", SimpleNamespace(sleep=lambda _: pytest.fail("It waits.")))
+    with pytest.raises(UserError, match="is full"):
+        cache.make_room(2**62)
+
+
 def test_the_private_folder_of_a_dead_server_is_removed_and_that_of_a_live_one_is_not(cache):
     with cache.private_folder() as live:
         dead = cache.folder / f"private-{'0' * 32}"
