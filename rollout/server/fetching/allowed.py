@@ -31,6 +31,9 @@ PLAIN_FILES = (
 )
 MAX_DEPTH = 8
 
+# These list the modules that a quantized model leaves as they are.
+UNQUANTIZED_KEYS = ("modules_to_not_convert", "ignored_layers")
+
 _WORD = r"\w{1,64}"
 _PROCESSOR = r"(Gemma|Qwen|Siglip)\w{0,32}(Processor|ProcessorFast|FeatureExtractor)"
 # The keys of a model's or a processor's config that may hold text, each with the pattern of that text.
@@ -38,8 +41,9 @@ TEXT_KEYS = {
     **dict.fromkeys(("model_type", "architectures", "dtype", "torch_dtype", "mamba_ssm_dtype"), _WORD),
     **dict.fromkeys(("hidden_act", "hidden_activation", "layer_types", "mlp_layer_types", "output_gate_type"), _WORD),
     **dict.fromkeys(("rope_type", "type", "scoring_func", "topk_method", "use_bidirectional_attention"), _WORD),
+    "moe_router_dtype": _WORD,
     **dict.fromkeys(("quant_method", "fmt", "scale_fmt", "activation_scheme", "padding_side", "data_format"), _WORD),
-    **dict.fromkeys(("modules_to_not_convert", "ignored_layers"), r"[\w.*]{1,256}"),
+    **dict.fromkeys(UNQUANTIZED_KEYS, r"[\w.*]{1,256}"),
     **dict.fromkeys(("processor_class", "image_processor_type", "video_processor_type"), _PROCESSOR),
     "feature_extractor_type": _PROCESSOR,
     "transformers_version": r"[\w.+]{1,32}",
@@ -61,7 +65,7 @@ LIMITS = {
 TOKENIZER_KEY = re.compile(
     r"\w+_token|added_tokens_decoder|(additional|extra|model_specific)_special_tokens|add_prefix_space|chat_template"
     r"|clean_up_tokenization_spaces|errors|legacy|model_max_length|(padding|truncation)_side|split_special_tokens"
-    r"|spaces_between_special_tokens|use_default_system_prompt"
+    r"|spaces_between_special_tokens|use_default_system_prompt|fix_mistral_regex"
 )
 TOKENIZER_CLASS = re.compile(r"(PreTrained|Llama|Qwen2|Qwen3_5|Gemma|GPT2)Tokenizer(Fast)?|TokenizersBackend")
 
@@ -87,6 +91,8 @@ def _plain_config(config: Json, depth: int = 0) -> Json:
             kept[key] = _plain_config(value, depth + 1)
         elif _holds_only(value, TEXT_KEYS.get(key)):
             kept[key] = value
+        elif key in UNQUANTIZED_KEYS:  # Without the list, vLLM would take those modules for quantized ones.
+            raise UserError(f"The source's config has something other than modules' names in {key}. Give MODEL.")
     return kept
 
 

@@ -50,6 +50,21 @@ def test_the_scheme_of_fp8_stays_whole(tiny):
     assert json.loads(kept["config.json"]) == config
 
 
+def test_a_list_of_unquantized_modules_is_never_dropped(tiny):
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignored_layers": ["lm_head", "re:.*gate$"]}
+    with pytest.raises(UserError, match="ignored_layers"):
+        allowed_files(edited(read_companions(tiny()), "config.json", quantization_config=scheme))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [("config.json", {"moe_router_dtype": "float32"}), ("tokenizer_config.json", {"fix_mistral_regex": True})],
+)
+def test_keys_that_only_the_libraries_act_on_are_kept(tiny, name, fields):
+    kept = allowed_files(edited(read_companions(tiny()), name, **fields))
+    assert fields.items() <= json.loads(kept[name]).items()
+
+
 def test_no_file_of_an_unknown_name_is_kept(tiny):
     names = ["../config.json", "/x", "modeling_x.py", "tokenization_x.py", "tokenizer.5.json", "params.json"]
     names += ["adapter_config.json", "model.safetensors.index.json", "additional_chat_templates/x.jinja"]
