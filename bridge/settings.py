@@ -133,10 +133,15 @@ class WeightSettings(Section):
     """`weights.folder` gets a whole model every this many steps, and only deltas in between. Only Tandem reads deltas,
     so leave this at 1 if another engine loads each version from the folder."""
 
+    write_base: bool = False
+    """A LoRA run also writes its base model to `weights.folder`, once, for servers that have no MODEL. Otherwise they
+    download the base from the trainer."""
+
     @model_validator(mode="after")
-    def _check_deltas_have_a_folder(self) -> Self:
-        if self.whole_every > 1 and not self.folder:
-            raise ValueError("whole_every has no effect without weights.folder. Set a folder, or remove the setting")
+    def _check_has_a_folder(self) -> Self:
+        if (self.whole_every > 1 or self.write_base) and not self.folder:
+            name = "write_base" if self.write_base else "whole_every"
+            raise ValueError(f"{name} has no effect without weights.folder. Set a folder, or remove the setting")
         return self
 
 

@@ -37,6 +37,7 @@ def offering(
     """Yield the services that give servers the model, and also write the offer to the sync `folder`, if there is one.
 
     Unless the command `has_versions` to publish, servers get the model's own weights, and an empty weight service.
+    A base may be a thousand times as large as its adapters, so the folder gets it only with `weights.write_base`.
     """
     settings = offered_settings(config)
     has_base = bool(settings.max_lora_rank) or not has_versions
@@ -44,6 +45,7 @@ def offering(
     with ExitStack() as stack:
         offer = stack.enter_context(closing(LocalOffer(model.base_name, settings, model.files, base)))
         if folder:
-            stack.enter_context(FolderOffer(folder).writing(offer))
+            without_base = LocalOffer(model.base_name, settings, model.files)
+            stack.enter_context(FolderOffer(folder).writing(offer if config.weights.write_base else without_base))
         no_versions = {} if has_versions else WeightService(WeightStore()).as_services()
         yield {**OfferService(offer).as_services(), **no_versions}

@@ -41,8 +41,9 @@ def join_advice(config: RunConfig, registry: str, weights: str | None = None) ->
     """
     source = _for_others(config, weights or registry)
     folder = config.weights.folder
+    lacks_base = config.lora.rank and not config.weights.write_base
     # Another machine can reach a bucket too, but may lack a local folder.
-    if weights and folder and "://" in folder and redact_text(folder) == folder:
+    if weights and folder and "://" in folder and redact_text(folder) == folder and not lacks_base:
         source = folder
     words = ["tandem", "serve", "--weights", source]
     if (trainer := _for_others(config, registry)) != source and not config.rollout.publish_only:

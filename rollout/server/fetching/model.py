@@ -16,6 +16,7 @@ from bridge.errors import UserError, some_of
 from bridge.hf.model_folder import CONFIG, INDEX, ModelFolder, read_header, read_json, write_companions
 from bridge.models.architecture import fp8_block
 from bridge.offer.cache import Cache, entry_of, link_or_copy
+from bridge.offer.folder import FOLDER
 from bridge.offer.relaying import open_offer
 from bridge.offer.service import CONNECTIONS
 from bridge.offer.source import OfferSource
@@ -87,12 +88,19 @@ def _short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _is_of_another_run(source: WeightSource, config: bytes) -> bool:
+def _lacks_base(offer: Offer) -> bool:
+    return bool(offer.settings.max_lora_rank) and not offer.base
+
+
+def _is_of_another_run(source: WeightSource, config: bytes, is_fp8: bool) -> bool:
     """A relay or a folder still has the last run's version, until a new trainer publishes its first."""
     if source.client.adapter:
         return True
-    published = source.client.config
-    return bool(published) and computation_in(json.dumps(published).encode()) != computation_in(config)
+    if not (published := source.client.config):
+        return False
+    if fp8_block(published) and not is_fp8:  # vLLM would start in FP8, and could load no later version.
+        return True
+    return computation_in(json.dumps(published).encode()) != computation_in(config)
 
 
 class _Fetch:
@@ -109,7 +117,7 @@ class _Fetch:
         self._threads = ThreadPoolExecutor(CONNECTIONS, "download")
 
     def run(self) -> FetchedModel:
-        offer = self._offer = self._offers.get() or Offer()
+        offer = self._offer = self._find_offer()
         self._settings = with_offered(self._settings, offer.settings)
         wanted = [file for file in offer.files if file.name in FILE_NAMES]
         needed = [*wanted, *offer.base]
@@ -137,6 +145,20 @@ class _Fetch:
     def close(self) -> None:
         self._offers.close()
         self._threads.shutdown(cancel_futures=True)
+
+    def _find_offer(self) -> Offer:
+        """Return the source's offer. A sync folder usually lacks an adapter's base, which the trainer then offers."""
+        offer = self._offers.get() or Offer()
+        if _lacks_base(offer) and self._settings.trainer:
+            self._offers.close()
+            self._offers = open_offer(self._settings.trainer)
+            offer = self._offers.get() or offer
+        if _lacks_base(offer):
+            raise UserError(
+                f"{self._source} has LoRA adapters but not their base. Give the server MODEL and --max-lora-rank, or "
+                "the trainer's own address as --trainer, or set weights.write_base on the trainer."
+            )
+        return offer
 
     def _check_same_offer(self) -> None:
         """Start again if another trainer has taken the source's place."""
@@ -196,8 +218,16 @@ class _Fetch:
     def _pull(self, source: WeightSource, saved: SavedWeights, config: bytes | None) -> Pulled:
         """Wait for a version of the model that the offer's `config` describes, or without an offer, for any."""
         client = source.client
+        is_fp8 = self._offer.settings.fp8
         with saved.saving_progress(client.finished_tensors if isinstance(client, WeightClient) else dict):
-            while (pulled := source.poll()) is None or (config and _is_of_another_run(source, config)):
+            while (pulled := source.poll()) is None or (config and _is_of_another_run(source, config, is_fp8)):
+                if pulled:
+                    log.warning(
+                        "Version %d is not of the model that the source offers, so the server waits for another. If "
+                        "the source is a folder that another program has taken over, remove its %s.",
+                        pulled.version.number,
+                        FOLDER,
+                    )
                 if not source.problem:
                     self._check_same_offer()
         if client.bytes_received:

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bridge.errors import UserError
 from bridge.net.rpc import Server
 from bridge.offer.relaying import open_offer
 from rollout.server.fetching.settings import with_offered
@@ -47,7 +48,7 @@ def test_it_gets_none_of_those_that_belong_to_the_trainers_machine():
 
 @pytest.mark.parametrize(("rank", "has_versions", "has_base"), [(0, True, False), (4, True, True), (0, False, True)])
 def test_a_base_is_offered_unless_the_versions_are_whole_models(tiny, tmp_path, rank, has_versions, has_base):
-    config = config_with(tiny(), lora={"rank": rank})
+    config = config_with(tiny(), lora={"rank": rank}, weights={"folder": str(tmp_path), "write_base": True})
     with (
         offering(config, read_model(config), str(tmp_path), has_versions) as services,
         Server("127.0.0.1:0", services) as server,
@@ -56,6 +57,18 @@ def test_a_base_is_offered_unless_the_versions_are_whole_models(tiny, tmp_path, 
     assert [file.size for file in offer.base] == [(tiny() / "model.safetensors").stat().st_size] * has_base
     assert open_offer(str(tmp_path)).get() == offer
     assert ("bridge.v1.WeightService" in services) != has_versions
+
+
+def test_a_sync_folder_gets_no_base_by_default(tiny, tmp_path):
+    config = config_with(tiny(), lora={"rank": 4}, weights={"folder": str(tmp_path)})
+    model = read_model(config)
+    with offering(config, model, config.weights.folder):
+        offer = open_offer(str(tmp_path)).get()
+    assert (offer.settings.max_lora_rank, list(offer.base)) == (4, [])
+    written = [file.read_bytes() for file in (tmp_path / "tandem_model").iterdir() if file.name != "offer.json"]
+    assert set(written) == set(model.files.values())
+    with pytest.raises(UserError, match="write_base has no effect"):
+        config_with(weights={"write_base": True})
 
 
 def flags_in(advice):
@@ -79,6 +92,12 @@ def test_it_names_a_bucket_and_an_explorer():
     assert flags_in(join_advice(bucket, "a:1", "a:1")) == {"weights": "s3://bucket/run", "trainer": "a:1"}
     assert flags_in(join_advice(config_with(), "a:2", "a:1")) == {"weights": "a:1", "trainer": "a:2"}
     assert "on this machine" in join_advice(config_with(), "127.0.0.1:1")
+
+
+@pytest.mark.parametrize(("write_base", "source"), [(False, "a:1"), (True, "s3://bucket/run")])
+def test_it_names_a_lora_runs_bucket_only_if_that_has_the_base(write_base, source):
+    config = config_with(lora={"rank": 4}, weights={"folder": "s3://bucket/run", "write_base": write_base})
+    assert flags_in(join_advice(config, "a:1", "a:1"))["weights"] == source
 
 
 def test_a_wildcard_becomes_the_address_of_the_default_route_or_the_advertised_name(monkeypatch, tmp_path):

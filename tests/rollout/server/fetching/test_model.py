@@ -265,8 +265,14 @@ def test_a_server_that_awaits_a_version_notices_that_another_run_has_taken_the_a
         assert fetched.settings.max_lora_rank == 8
 
 
-def test_a_version_that_an_earlier_run_left_behind_is_not_started_on(tiny, start, monkeypatch):
-    source, earlier, poll = Source(tiny()), Source(tiny("qwen3")), fetching.WeightSource.poll
+@pytest.mark.parametrize("kind", ["another model", "the same in FP8"])
+def test_a_version_that_an_earlier_run_left_behind_is_not_started_on(tiny, start, monkeypatch, kind):
+    if kind == "another model":
+        source, earlier = Source(tiny()), Source(tiny("qwen3"))
+    else:
+        source, earlier = (Source(tiny("glm4-moe-blocks"), fp8=fp8) for fp8 in (False, True))
+    poll, warnings = fetching.WeightSource.poll, []
+    monkeypatch.setattr(fetching.log, "warning", lambda text, *parts: warnings.append(text % parts))
     source.store.push(earlier.state, lineage="earlier", config=earlier.config)
 
     def poll_then_publish(self):
@@ -278,6 +284,7 @@ def test_a_version_that_an_earlier_run_left_behind_is_not_started_on(tiny, start
     monkeypatch.setattr(fetching.WeightSource, "poll", poll_then_publish)
     with source.listening() as address, start(address) as fetched:
         source.assert_is_the_model_of(fetched)
+    assert any("waits for another" in warning for warning in warnings)
 
 
 @pytest.mark.slow
@@ -331,6 +338,18 @@ def test_an_adapters_base_has_the_trainers_digest_and_is_downloaded_once(start, 
                 digests = [content_digest(each.shapes, each.read) for each in (fetched.folder, source.folder)]
                 assert (digests[0], fetched.settings.max_lora_rank) == (digests[1], 4)
             assert source.take_count() == expected
+
+
+def test_the_base_that_a_folder_lacks_comes_from_the_trainer(tiny, start, tmp_path):
+    source, url = Source(tiny(), max_lora_rank=4), str(tmp_path / "sync")
+    with FolderOffer(url).writing(LocalOffer("policy", source.get().settings, source.files)):
+        with source.listening() as address, start(url, trainer=address) as fetched:
+            source.assert_is_the_model_of(fetched)
+            assert (fetched.settings.weights, fetched.settings.max_lora_rank) == (url, 4)
+        with Server("127.0.0.1:0", {}) as without_offer:
+            for trainer in (None, without_offer.address):
+                with pytest.raises(UserError, match=r"weights\.write_base"), start(url, trainer=trainer):
+                    pass
 
 
 def test_the_downloaded_version_is_not_in_memory_while_vllm_starts(tiny, start, monkeypatch):
