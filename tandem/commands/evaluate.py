@@ -83,7 +83,7 @@ def evaluate(config: RunConfig, names: Sequence[str], output: Path | None) -> No
     store = WeightStore()
     weights = WeightService(store).as_services() if sends_weights else None
     progress = ConsoleReporter(None)
-    placement = plan_servers(config, beside_trainer=False, updates=sends_weights)
+    placement = plan_servers(config, beside_trainer=False, updates=sends_weights, routing=False)
     launcher = Launcher(config, placement, args.servers, output, progress)
     listen = _listen_address(config, placement, sends_weights)
     status = StatusService(progress, args.servers)

@@ -31,10 +31,11 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 10
 
 
-def plan_servers(config: RunConfig, beside_trainer: bool, updates: bool = True) -> Placement:
+def plan_servers(config: RunConfig, beside_trainer: bool, updates: bool = True, routing: bool = True) -> Placement:
     """Decide which servers to start, on which GPUs and with how much memory. Refuse those that could not start.
 
     `updates` says whether the policy's servers will be sent new weights, which needs memory of its own.
+    `routing` says whether requests will ask for it under `rollout.routing_replay`. Those of an evaluation do not.
     """
     rollout = config.rollout
     if rollout.publish_only:
@@ -46,7 +47,7 @@ def plan_servers(config: RunConfig, beside_trainer: bool, updates: bool = True) 
         starts_policy = not rollout.servers or config.server.count is not None or bool(config.server.groups)
         placement = place_alone(config.server_groups(starts_policy), visible_gpus())
     _check_pythons(placement, beside_trainer)
-    _check_phases(config, placement, replays_routing=beside_trainer and rollout.routing_replay)
+    _check_phases(config, placement, replays_routing=routing and rollout.routing_replay)
     if beside_trainer:
         _check_dtypes(config, placement)
     return share_memory(placement, config, os.environ, updates)

@@ -55,6 +55,8 @@ def engine_arguments(model: Path, settings: EngineSettings, on_cpu: bool) -> dic
     if settings.phase:
         arguments["kv_transfer_config"] = KVTransferConfig(**link_arguments(settings))
         arguments["enable_return_routed_experts"] = False  # A prompt's routing would stay on the prefill server.
+        # A load of weights may move an extensible cache, and vLLM would not tell the servers that read it.
+        arguments["enable_extensible_kv_cache"] = False
     if settings.speculative_tokens:
         if on_cpu:
             raise UserError("speculative_tokens needs a GPU: vLLM cannot speculate on a CPU. Remove the setting.")

@@ -38,9 +38,11 @@ def link_environment(settings: EngineSettings) -> dict[str, str]:
     if find_spec("nixl") is None:
         raise UserError(f'phase = "{settings.phase}" needs NIXL. Install Tandem with its `nixl` extra.')
     device = "lo"
-    if settings.kv_host:  # The user may have chosen an RDMA device.
-        own_device = _interface_with(settings.kv_host)
-        device = os.environ.get("UCX_NET_DEVICES", own_device)
+    if settings.kv_host:
+        device = _interface_with(settings.kv_host)
+        chosen = os.environ.get("UCX_NET_DEVICES", "")  # The user may have chosen an RDMA device.
+        if chosen not in ("", "all"):
+            device = chosen
     return {
         "VLLM_NIXL_SIDE_CHANNEL_HOST": settings.kv_host or LOOPBACK,
         "UCX_NET_DEVICES": device,
@@ -49,10 +51,17 @@ def link_environment(settings: EngineSettings) -> dict[str, str]:
 
 
 def _interface_with(host: str) -> str:
+    """Return the interface on which UCX would listen at `host`. It always takes an interface's first address."""
     import psutil  # vLLM depends on it.
 
     for name, addresses in psutil.net_if_addrs().items():
-        if any(each.family == socket.AF_INET and each.address == host for each in addresses):
+        hosts = [each.address for each in addresses if each.family == socket.AF_INET]
+        if host in hosts:
+            if host != hosts[0]:
+                raise UserError(
+                    f"kv_host = {host!r} is not the first address of {name}, so the link would also listen on "
+                    f"{hosts[0]}. Give an interface's first address."
+                )
             return str(name)
     raise UserError(f"kv_host = {host!r} is not an address of this machine.")
 

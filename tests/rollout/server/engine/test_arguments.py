@@ -225,3 +225,9 @@ def test_values_wider_than_keys_are_refused_without_a_latent_cache(
     else:
         _, limits = started_with(model, EngineSettings(), monkeypatch)
         assert limits
+
+
+def test_a_cache_that_other_servers_read_never_moves(large, gpu):
+    gpu("NVIDIA H100 80GB HBM3", 80)
+    arguments = engine_arguments(large, EngineSettings(phase="prefill"), on_cpu=False)
+    assert AsyncEngineArgs(**arguments).enable_extensible_kv_cache is False

@@ -1,5 +1,9 @@
 """What a server with a phase refuses, and where its link listens."""
 
+import socket
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from bridge.errors import UserError
@@ -50,6 +54,15 @@ def test_an_address_must_be_this_machines_and_chooses_its_device_unless_the_user
     assert link.link_environment(settings)["UCX_NET_DEVICES"] == "mlx5_0:1"
 
 
+def test_the_link_opens_no_address_but_the_one_given(monkeypatch):
+    addresses = [SimpleNamespace(family=socket.AF_INET, address=host) for host in ("192.0.2.1", "198.51.100.1")]
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": addresses})
+    monkeypatch.setenv("UCX_NET_DEVICES", "all")
+    assert link.link_environment(EngineSettings(phase="prefill", kv_host="192.0.2.1"))["UCX_NET_DEVICES"] == "eth0"
+    with pytest.raises(UserError, match=r"would also listen on 192\.0\.2\.1"):
+        link.link_environment(EngineSettings(phase="prefill", kv_host="198.51.100.1"))
+
+
 def test_servers_on_two_machines_share_a_link_only_if_both_name_an_address(monkeypatch):
     def link_on(machine, **settings):
         monkeypatch.setattr(link, "_loopback_identity", lambda: machine)
@@ -74,3 +87,11 @@ def test_a_run_refuses_an_open_link_routing_replay_and_a_missing_nixl_before_it_
     monkeypatch.setattr(launcher, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="`nixl` extra"):
         plan("llama", {})
+
+
+def test_without_a_trainer_only_a_command_that_asks_for_routing_refuses_a_phase(tiny):
+    settings = {"model": {"path": str(tiny("qwen3-moe"))}, "data": {"path": "tasks.jsonl"}, "run_dir": "run"}
+    config = validate(RunConfig, settings | {"server": {"phase": "decode"}})
+    with pytest.raises(UserError, match=r"rollout\.routing_replay = false"):
+        launcher.plan_servers(config, beside_trainer=False)
+    assert launcher.plan_servers(config, beside_trainer=False, routing=False).servers
