@@ -18,6 +18,7 @@ from bridge.versions import NO_VERSION, Version, to_wire
 from rollout.client.connection import ServerConnection
 from rollout.client.request import UnusableReply
 from rollout.client.router import GRACE_SECONDS, REMEMBERED_GROUPS, TICK_SECONDS, Router
+from rollout.server.errors import PROMPT_TOO_LONG
 from rollout.v1 import rollout_pb2 as wire
 
 log = logging.getLogger(__name__)
@@ -148,12 +149,12 @@ class Prefiller:
         if computed is None:
             return False
         prefill.has_answered = True
-        if not computed.HasField("cache"):  # The prompt is too short to gain anything.
+        if not computed.HasField("cache"):  # The prompt is too short to gain anything, or too long for that server.
             return True
         loaded = await self._call(decode, wire.GenerateRequest(tokens=prompt, load_cache=computed.cache), prefill)
         if loaded and loaded.cache_result == wire.CACHE_RESULT_FAILED:
             raise UnusableReply("The transfer failed. The decode server's log has the reason.")
-        return loaded is not None and loaded.cache_result == wire.CACHE_RESULT_LOADED
+        return loaded is not None and loaded.cache_result != wire.CACHE_RESULT_OTHER_VERSION
 
     async def _call(
         self, server: ServerConnection, request: wire.GenerateRequest, prefill: ServerConnection
@@ -185,6 +186,8 @@ class Prefiller:
                         return None if reply.leaving else reply
                     problem = "It sent no reply."
                 except grpc.aio.AioRpcError as error:
+                    if PROMPT_TOO_LONG in tuple(error.trailing_metadata() or ()):  # The server is not to blame.
+                        return wire.GenerateResponse()
                     if error.code() not in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAVAILABLE):
                         problem = error.details() or error.code().name
         finally:

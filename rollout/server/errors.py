@@ -10,3 +10,7 @@ LEAVING = ("tandem-reason", "leaving")
 
 class ContextExceeded(UserError):
     """A prompt leaves no room for a response within the server's `max_model_len`."""
+
+
+class Unsupported(UserError):
+    """This server's settings rule a request out, though another server could answer it."""

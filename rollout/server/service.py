@@ -12,7 +12,7 @@ from bridge.errors import UserError
 from bridge.net.rpc import Services
 from bridge.redaction import redact_text
 from bridge.versions import from_wire, to_wire
-from rollout.server.errors import LEAVING, PROMPT_TOO_LONG, ContextExceeded
+from rollout.server.errors import LEAVING, PROMPT_TOO_LONG, ContextExceeded, Unsupported
 from rollout.server.leaving import Departure, Leaving
 from rollout.server.phases.link import PHASES, link_of
 from rollout.server.settings import ServeSettings
@@ -126,6 +126,8 @@ class RolloutService(RolloutServiceServicer):
             await context.write(wire.GenerateResponse(finish_reason=wire.FINISH_REASON_ABORT, leaving=True))
         except ContextExceeded as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), trailing_metadata=(PROMPT_TOO_LONG,))
+        except Unsupported as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except WrongVersion as error:

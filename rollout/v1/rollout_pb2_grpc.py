@@ -66,7 +66,8 @@ class RolloutServiceServicer:
         the result. Cancelling the call stops the generation.
         INVALID_ARGUMENT: no server could answer this request. If the prompt is too long for the context, the trailing
         metadata has `tandem-reason: prompt-too-long`.
-        FAILED_PRECONDITION: this server refused the requested version, or has replaced it.
+        FAILED_PRECONDITION: this server refused the requested version, has replaced it, or has settings that rule the
+        request out.
         UNAVAILABLE: this server does not hold the requested version yet, or is stopping. Ask again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -38,7 +38,8 @@ class RolloutServiceStub:
     the result. Cancelling the call stops the generation.
     INVALID_ARGUMENT: no server could answer this request. If the prompt is too long for the context, the trailing
     metadata has `tandem-reason: prompt-too-long`.
-    FAILED_PRECONDITION: this server refused the requested version, or has replaced it.
+    FAILED_PRECONDITION: this server refused the requested version, has replaced it, or has settings that rule the
+    request out.
     UNAVAILABLE: this server does not hold the requested version yet, or is stopping. Ask again.
     """
     Score: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]
@@ -62,7 +63,8 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     the result. Cancelling the call stops the generation.
     INVALID_ARGUMENT: no server could answer this request. If the prompt is too long for the context, the trailing
     metadata has `tandem-reason: prompt-too-long`.
-    FAILED_PRECONDITION: this server refused the requested version, or has replaced it.
+    FAILED_PRECONDITION: this server refused the requested version, has replaced it, or has settings that rule the
+    request out.
     UNAVAILABLE: this server does not hold the requested version yet, or is stopping. Ask again.
     """
     Score: _aio.UnaryUnaryMultiCallable[_rollout_pb2.ScoreRequest, _rollout_pb2.ScoreResponse]  # type: ignore[assignment]
@@ -89,7 +91,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         the result. Cancelling the call stops the generation.
         INVALID_ARGUMENT: no server could answer this request. If the prompt is too long for the context, the trailing
         metadata has `tandem-reason: prompt-too-long`.
-        FAILED_PRECONDITION: this server refused the requested version, or has replaced it.
+        FAILED_PRECONDITION: this server refused the requested version, has replaced it, or has settings that rule the
+        request out.
         UNAVAILABLE: this server does not hold the requested version yet, or is stopping. Ask again.
         """
 

@@ -164,8 +164,9 @@ def test_a_group_samples_as_transformers_does_from_a_recurrent_state_or_a_window
             assert length / 2 < counts["prefill_prompt_tokens"] <= length + 1
             assert counts["decode_prompt_tokens"] <= 5 * (length - counts["prefill_prompt_tokens"] + 2)
         if "moe" in variant:
-            with pytest.raises(grpc.RpcError, match="Routing replay does not work"):
+            with pytest.raises(grpc.RpcError, match="Routing replay does not work") as refusal:
                 next(pair.ask(pair.decode, tokens=prompt, routing_start=0))
+            assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
 
 
 @pytest.fixture(scope="module")

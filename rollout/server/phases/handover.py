@@ -23,6 +23,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from bridge.errors import UserError
 from bridge.versions import NO_VERSION, Version, from_wire, to_wire
+from rollout.server.errors import Unsupported
 from rollout.server.phases.link import LOOPBACK, link_of
 from rollout.server.settings import EngineSettings
 from rollout.v1 import rollout_pb2 as wire
@@ -66,9 +67,9 @@ class Handover:
             raise UserError("phase needs vLLM's prefix caching, which is off for this model or in engine_args.")
 
     def check_request(self, request: wire.GenerateRequest) -> None:
-        """Raise `UserError` for a request that a server with a phase cannot answer."""
+        """Raise `Unsupported` for a request that a server with a phase cannot answer."""
         if request.HasField("routing_start") and self._llm.model_config.is_moe:
-            raise UserError(
+            raise Unsupported(
                 "Routing replay does not work on servers with a phase. Set rollout.routing_replay = false, or start "
                 "the servers without a phase."
             )

@@ -11,6 +11,7 @@ from rollout import event_loop
 from rollout.client import prefill
 from rollout.client.pool import ServerPool
 from rollout.server import joining
+from rollout.server.errors import ContextExceeded, Unsupported
 from rollout.server.settings import ServeSettings
 from rollout.v1 import rollout_pb2 as wire
 from tests.rollout.client.test_outbound import Trainer
@@ -159,6 +160,32 @@ def test_after_a_failed_handover_the_pair_is_left_alone_for_a_while(fleet, monke
     assert len(prefills.handovers) == 1
     assert "will not use prefill server" in caplog.text
     assert not decodes.connection.failure
+
+
+@pytest.mark.parametrize("half", ["prefill", "decode"])
+def test_a_prompt_that_is_too_long_costs_later_prompts_no_handover(fleet, half):
+    servers = {phase: fleet.add(phase) for phase in ("prefill", "decode")}
+
+    async def refuse():
+        raise ContextExceeded("The prompt has 20 tokens.")
+
+    servers[half].before = refuse
+    assert fleet.sample()[1] == 80
+    assert len(servers[half].handovers) == 1
+    del servers[half].before
+    assert fleet.sample(group=1) == (20, 4)
+
+
+def test_a_request_that_a_decode_server_rules_out_waits_for_another_server(fleet):
+    async def refuse(request):
+        raise Unsupported("Routing replay does not work.")
+        yield
+
+    fleet.add("decode").generate = refuse
+    request = fleet.ask(PROMPT)
+    until(lambda: request.done() or "Routing replay" in (fleet.pool.obstacle() or ""))
+    fleet.add(None)
+    assert len(request.result(60).tokens) == 3
 
 
 def test_a_swap_between_the_halves_makes_a_new_cache_under_the_new_version(fleet):
