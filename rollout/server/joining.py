@@ -111,11 +111,14 @@ class Membership:
             self._report(error)
         except ProtocolError as error:
             self._warn(f"Cannot take work from {self._trainer}: {error}")
+        if self._is_accepted:
+            self._service.record_cut()
         self._service.is_refused = False
         return True
 
     def _on_refusal(self, refusal: str) -> None:
         self._is_accepted = True
+        self._service.record_joined()
         self._service.is_refused = bool(refusal)
         if refusal:
             self._warn(f"Cannot register with {self._trainer}: {refusal}")

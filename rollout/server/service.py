@@ -1,6 +1,7 @@
 """Implements the gRPC service `RolloutService` of rollout.proto on top of an engine."""
 
 import asyncio
+import math
 import time
 from contextlib import aclosing, suppress
 from functools import partial
@@ -29,6 +30,9 @@ SERVICE = "rollout.v1.RolloutService"
 VERSION_WAIT_SECONDS = 30
 # How often Watch repeats an unchanged state.
 REPORT_SECONDS = 1.0
+# After a cut has ended a Sleep call, the trainer has this long on the new stream to make the call again.
+RENEW_SLEEP_SECONDS = 5
+POLL_SECONDS = 0.02
 
 
 async def _abort_as_leaving(context: grpc.aio.ServicerContext) -> NoReturn:
@@ -57,6 +61,7 @@ class RolloutService(RolloutServiceServicer):
         self._departure = Departure()
         self._watched_at = -2 * REPORT_SECONDS
         self._sleeps: asyncio.Queue[tuple[asyncio.Event, asyncio.Event]] = asyncio.Queue()
+        self._sleeps_until = 0.0  # Until then, the end of a Sleep call does not wake the engine.
 
     @property
     def is_watched(self) -> bool:
@@ -97,6 +102,14 @@ class RolloutService(RolloutServiceServicer):
         self._departure.begin()
         self._gate.notify()
         await self._departure.hand_back(self._engine.abort_requests)
+
+    def record_cut(self) -> None:
+        """Note that the stream to the trainer has ended. The engine must not wake, since the GPU may be in use."""
+        self._sleeps_until = math.inf
+
+    def record_joined(self) -> None:
+        """Note that a trainer has accepted the stream."""
+        self._sleeps_until = min(self._sleeps_until, time.monotonic() + RENEW_SLEEP_SECONDS)
 
     def as_services(self) -> Services:
         return {SERVICE: partial(add_RolloutServiceServicer_to_server, self)}
@@ -166,6 +179,7 @@ class RolloutService(RolloutServiceServicer):
         call_ended = asyncio.Event()
         try:
             async with self._departure.call():
+                self._sleeps_until = 0.0
                 self._sleeps.put_nowait((asleep, call_ended))
                 await asleep.wait()
                 await context.write(wire.SleepResponse())
@@ -176,16 +190,22 @@ class RolloutService(RolloutServiceServicer):
             call_ended.set()
 
     async def handle_sleeps(self) -> None:
-        """Keep the engine asleep for the length of each Sleep call.
+        """Keep the engine asleep for the length of each Sleep call, and through a cut until the call is made again.
 
         This is a task of its own, because a call that is cancelled halfway would leave the engine asleep.
         """
         while True:
             asleep, call_ended = await self._sleeps.get()
             async with (self._follower or self._engine).sleeping():
-                asleep.set()
                 self._gate.notify()
-                await call_ended.wait()
+                while True:
+                    asleep.set()
+                    await call_ended.wait()
+                    while time.monotonic() < self._sleeps_until:
+                        await asyncio.sleep(POLL_SECONDS)
+                    if self._sleeps.empty():
+                        break
+                    asleep, call_ended = self._sleeps.get_nowait()
                 if self.is_leaving:  # It must not wake, since the trainer may still be using the GPU.
                     await asyncio.Event().wait()
             self._gate.notify()

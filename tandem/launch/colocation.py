@@ -1,11 +1,13 @@
 """Lets the trainer and servers share GPUs. While one side uses them, the other's state is offloaded to the host."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+
+import grpc
 
 from rollout import event_loop
 from rollout.client.connection import ServerConnection
@@ -14,17 +16,24 @@ from rollout.v1.rollout_pb2 import SleepRequest
 from tandem.launch.launcher import Launcher
 
 POLL_SECONDS = 0.02
+RENEW_SECONDS = 0.1
 
 
 async def _keep_asleep(connection: ServerConnection, asleep: set[ServerConnection]) -> None:
-    """Keep a server asleep until this is cancelled. The connection is in `asleep` while the server confirms that."""
-    call: Any = connection.stub.Sleep(SleepRequest(), metadata=connection.metadata)
-    try:
-        async for _ in call:
-            asleep.add(connection)
-    finally:
-        asleep.discard(connection)
-        call.cancel()
+    """Keep a server asleep until this is cancelled. The connection is in `asleep` while the server confirms that.
+
+    A call that ends is made again. After a cut, as when this process was suspended, the server waits for that.
+    """
+    while True:
+        call: Any = connection.stub.Sleep(SleepRequest(), metadata=connection.metadata)
+        try:
+            with suppress(grpc.aio.AioRpcError):
+                async for _ in call:
+                    asleep.add(connection)
+        finally:
+            asleep.discard(connection)
+            call.cancel()
+        await asyncio.sleep(RENEW_SECONDS)
 
 
 @dataclass
@@ -63,7 +72,7 @@ class Colocation:
             yield
             return
         asleep: set[ServerConnection] = set()
-        calls: dict[ServerConnection, Future[None]] = {}
+        asked: set[ServerConnection] = set()
         with ExitStack() as stack:
             while True:
                 on_wait("the servers that share the trainer's devices to sleep")
@@ -73,9 +82,9 @@ class Colocation:
                     if asleep.issuperset(connections):
                         break
                     for connection in connections:
-                        if connection not in calls or calls[connection].done():
-                            call = event_loop.running(_keep_asleep(connection, asleep))
-                            calls[connection] = stack.enter_context(call)
+                        if connection not in asked:
+                            asked.add(connection)
+                            stack.enter_context(event_loop.running(_keep_asleep(connection, asleep)))
                 time.sleep(POLL_SECONDS)
             self.move_trainer("device")
             yield

@@ -3,7 +3,7 @@
 import asyncio
 import queue
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import grpc
@@ -19,11 +19,12 @@ from rollout.args import connect_servers
 from rollout.client import router
 from rollout.client.request import PromptTooLong
 from rollout.context import request_context
-from rollout.server import joining
+from rollout.server import joining, service
 from rollout.server.errors import ContextExceeded
 from rollout.server.settings import FrozenModel, ServeSettings
 from rollout.settings import RolloutSettings
 from rollout.v1 import rollout_pb2 as wire
+from tandem.launch.colocation import _keep_asleep
 from tests.rollout.client.test_router import Light, until
 from tests.support.link import Link
 
@@ -31,7 +32,13 @@ from tests.support.link import Link
 class Outbound(Light):
     """A prompt that starts with 999 is too long. `running` counts the requests that its engine is generating."""
 
-    running = 0
+    running = sleeps = 0
+
+    @asynccontextmanager
+    async def sleeping(self):
+        self.sleeps += 1
+        async with super().sleeping():
+            yield
 
     async def generate(self, request):
         if request.tokens[0] == 999:
@@ -149,6 +156,33 @@ def test_a_server_sleeps_for_as_long_as_the_call_lasts(trainer):
         with event_loop.running(keep_asleep()):
             until(lambda: server.connection.unavailable == "It is asleep.")
         until(lambda: not server.connection.unavailable)
+
+
+def test_a_cut_does_not_wake_a_server_while_the_trainer_has_the_gpu(trainer, monkeypatch):
+    monkeypatch.setattr(service, "RENEW_SLEEP_SECONDS", 600)
+    server, asleep = trainer.join(None, colocate=True), set()
+    with event_loop.running(server.service.handle_sleeps()):
+        with event_loop.running(_keep_asleep(server.connection, asleep)):
+            until(lambda: asleep)
+            before = server.connection.tunnel.tunnel
+            server.link.cut()
+            until(lambda: server.connection.tunnel.tunnel not in (None, before) and asleep)
+            assert (server.asleep, server.sleeps) == (True, 1)
+        until(lambda: not server.asleep)
+
+
+def test_a_server_wakes_after_a_cut_if_the_trainer_does_not_ask_again(trainer, monkeypatch):
+    monkeypatch.setattr(service, "RENEW_SLEEP_SECONDS", 0.05)
+    server = trainer.join(None, colocate=True)
+
+    async def ask_once():
+        await anext(server.connection.stub.Sleep(wire.SleepRequest()))
+
+    with event_loop.running(server.service.handle_sleeps()):
+        event_loop.wait(ask_once())
+        assert server.asleep
+        server.link.cut()
+        until(lambda: not server.asleep)
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen", "hung"])
@@ -275,7 +309,7 @@ def test_a_server_that_leaves_delivers_the_replies_that_it_has_written(trainer):
         return wire.ScoreResponse(log_probs=[-1] * 900_000)
 
     server.score = score
-    scored = event_loop.submit(trainer.pool.score(wire.ScoreRequest()))
+    scored = event_loop.submit(trainer.pool.score(wire.ScoreRequest(tokens=[1] * 900_001, start=1)))
     assert written.wait(60)
     event_loop.wait(server.membership.leave())
     assert len(scored.result(60).log_probs) == 900_000

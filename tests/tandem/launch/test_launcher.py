@@ -115,7 +115,7 @@ def test_nothing_sleeps_or_moves_while_a_server_on_the_same_gpu_is_starting(tmp_
     async def keep_asleep(connection, asleep):
         events.append(f"{connection.name} sleeps")
         asleep.add(connection)
-        await asyncio.Event().wait()  # A call that ended would be made again.
+        await asyncio.Event().wait()
 
     def wait(what):
         if next(waits) == 5:
