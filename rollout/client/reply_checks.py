@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout.client.connection import ServerConnection
-from rollout.client.request import UnusableReply
+from rollout.client.request import UnusableReply, decode_routing
 from rollout.client.router import Router
 from rollout.v1 import rollout_pb2 as wire
 
@@ -23,14 +23,18 @@ class _Shape(NamedTuple):
 
     vocabulary: int | None = None
     routing: tuple[int, int] | None = None  # The layers, and the experts for each token.
+    experts: int | None = None
+    sparse_layers: tuple[int, ...] = ()
 
 
 @lru_cache(8)
 def _shape_of(architecture_json: str) -> _Shape:
     fields = json.loads(architecture_json or "{}")
     experts = fields.get("experts")
-    routing = (fields["num_hidden_layers"], experts["per_token"]) if isinstance(experts, dict) else None
-    return _Shape(fields.get("vocab_size"), routing)
+    if not isinstance(experts, dict):
+        return _Shape(fields.get("vocab_size"))
+    routing = (fields["num_hidden_layers"], experts["per_token"])
+    return _Shape(fields.get("vocab_size"), routing, experts["count"], tuple(experts["layers"]))
 
 
 def _check_log_probs(log_probs: np.ndarray, router: Router, server: ServerConnection) -> None:
@@ -63,9 +67,13 @@ class AttemptChecker:
         most = attempt.sampling.max_new_tokens or MAX_TOKENS
         rows = 2 * (len(attempt.tokens) + most)  # Rows may run a little ahead of the last token.
         self._room = {"tokens": most, "logprobs": most, "sets of kept tokens": most, "rows of routing": rows}
+        self._has_ended = False
 
     def check(self, reply: wire.GenerateResponse) -> None:
         """Raise `UnusableReply` if the next reply is wrong."""
+        if self._has_ended and reply.tokens:
+            raise UnusableReply("It sent tokens after the end of the response.")
+        self._has_ended |= bool(reply.finish_reason)
         self._count("tokens", len(reply.tokens))
         self._count("logprobs", len(reply.log_probs))
         self._check_ids(np.asarray(reply.tokens))
@@ -89,5 +97,8 @@ class AttemptChecker:
     def _check_routing(self, routing: wire.Routing) -> None:
         if self._shape.routing not in (None, (routing.layers, routing.per_token)):
             raise UnusableReply("Its routing does not have the model's layers and experts for each token.")
-        row_bytes = routing.layers * routing.per_token * routing.id_bytes
-        self._count("rows of routing", len(routing.experts) // max(row_bytes, 1))
+        rows = decode_routing(routing)
+        self._count("rows of routing", len(rows))
+        experts = self._shape.experts
+        if experts and rows[:, list(self._shape.sparse_layers)].max(initial=0) >= experts:
+            raise UnusableReply(f"Its routing has an expert beyond the model's {experts}.")

@@ -89,7 +89,7 @@ def _sampling_params(params: Mapping[str, Any], context: RequestContext) -> wire
     return wire.SamplingParams(**params)
 
 
-def _decode_routing(routing: wire.Routing) -> np.ndarray:
+def decode_routing(routing: wire.Routing) -> np.ndarray:
     """Return the expert ids as an array of [tokens, layers, per_token]."""
     try:
         dtype = {1: "u1", 2: "<u2"}[routing.id_bytes]
@@ -178,7 +178,7 @@ class Request:
 
     def receive(self, reply: wire.GenerateResponse) -> None:
         """Add a reply to the response. Tokens count only once the server has said which version sampled them."""
-        self._routing += map(_decode_routing, reply.routing)
+        self._routing += map(decode_routing, reply.routing)
         reply.ClearField("routing")
         if reply.kept_tokens:
             self._kept_ahead = KeptTokens.joined([self._kept_ahead, *map(_decode_kept_tokens, reply.kept_tokens)])

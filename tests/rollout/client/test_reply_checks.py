@@ -14,7 +14,7 @@ from rollout.model_identity import Expected
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceServicer, add_RolloutServiceServicer_to_server
 
-ARCHITECTURE = {"vocab_size": 64, "num_hidden_layers": 3, "experts": {"per_token": 2}}
+ARCHITECTURE = {"vocab_size": 64, "num_hidden_layers": 3, "experts": {"per_token": 2, "count": 4, "layers": [1, 2]}}
 EXPECTED = Expected(wire.ModelIdentity(name="model", architecture_json=json.dumps(ARCHITECTURE)))
 GOOD = {"tokens": [5, 63], "log_probs": [-1, 0]}
 
@@ -47,8 +47,10 @@ def generate(pool):
     return event_loop.submit(pool.generate([1], {"max_new_tokens": 2})).result(60)
 
 
-def routing(rows, layers=3):
-    return {"routing": [wire.Routing(layers=layers, per_token=2, id_bytes=1, experts=bytes(rows * layers * 2))]}
+def routing(rows, layers=3, expert=3):
+    """The first layer is dense, so its entries may be anything."""
+    row = bytes([255, 255] + [0, expert] * (layers - 1))
+    return {"routing": [wire.Routing(layers=layers, per_token=2, id_bytes=1, experts=row * rows)]}
 
 
 def kept(*ids):
@@ -70,6 +72,7 @@ def kept(*ids):
         (kept(5, 64), "vocabulary of 64"),
         (routing(7), "more rows"),
         (routing(2, layers=4), "the model's layers"),
+        (routing(2, expert=4), "beyond the model's 4"),
     ],
 )
 def test_a_wrong_reply_is_dropped_and_another_server_answers(pool_of, wrong, reason):
@@ -79,6 +82,17 @@ def test_a_wrong_reply_is_dropped_and_another_server_answers(pool_of, wrong, rea
     bad, good = pool.router.connections
     assert reason in bad.failure
     assert not good.failure
+
+
+def test_tokens_after_the_end_do_not_become_part_of_the_response(pool_of):
+    class GoingOn(Fixed):
+        def Generate(self, request, context):
+            yield from super().Generate(request, context)
+            yield wire.GenerateResponse(tokens=[7], log_probs=[-1], weight_versions=[wire.VersionSpan(start=1, end=2)])
+
+    pool = pool_of(GoingOn(tokens=[5], log_probs=[-1]))
+    assert generate(pool).tokens == [5]
+    assert "after the end" in pool.router.connections[0].failure
 
 
 @pytest.mark.parametrize("log_probs", [[-1], [-1, -1, -1], [-1, math.nan]])
