@@ -64,6 +64,9 @@ def serve(model: str | None, settings: ServeSettings) -> None:
 def engine_environment(settings: ServeSettings) -> dict[str, str]:
     """Return the environment variables to set before vLLM is imported."""
     variables = {name: os.environ.get(name, value) for name, value in ENVIRONMENT.items()}
+    if variables["VLLM_HOST_IP"] == ENVIRONMENT["VLLM_HOST_IP"]:
+        # With several GPUs, NCCL would listen on the machine's outer address, and it has no token.
+        variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
     # A process forked after gRPC has started can hang.
     variables["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     # FlashInfer builds its kernels with `ninja`, which is installed beside this Python.

@@ -53,6 +53,16 @@ def test_a_vllm_that_tandem_did_not_start_keeps_its_gpus_under_rays_blank_value(
     assert platforms.resolve_current_platform_cls_qualname() == CUDA
 
 
+@pytest.mark.parametrize(
+    ("variables", "interface"),
+    [({}, "lo"), ({"NCCL_SOCKET_IFNAME": "ib0"}, "ib0"), ({"VLLM_HOST_IP": "10.0.0.5"}, None)],
+)
+def test_nccl_stays_on_loopback_unless_the_user_has_chosen_a_network(at_start, variables, interface):
+    for name in ("NCCL_SOCKET_IFNAME", "VLLM_HOST_IP"):
+        os.environ.pop(name, None)
+    assert at_start(lambda: os.environ.get("NCCL_SOCKET_IFNAME"), variables) == interface
+
+
 def test_naming_a_gpu_that_does_not_exist_is_not_taken_for_the_cpu(at_start):
     with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES=7 names none of this machine's GPUs, which are 0, 1"):
         at_start(list, {"CUDA_VISIBLE_DEVICES": "7"})
