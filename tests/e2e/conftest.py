@@ -184,6 +184,8 @@ def servers(tiny, certificates, running_servers, tmp_path_factory):
         convert(str(folder / "checkpoint"), folder / "export", shard_size="200KB")
         flags = ["--weights", source, "--http", "127.0.0.1:0", "--engine-args", json.dumps(ENGINE_ARGS), *flags]
         flags.append("--colocate")  # So that a test may put it to sleep.
+        if is_address(source):  # It is dialled, so that a run which also lists it sees one server.
+            flags += ["--trainer", source, "--listen", "127.0.0.1:0"]
         command = stack.enter_context(Command(folder / "serve.log", "serve", "export", *flags, PYTHONPATH=str(ROOT)))
         command.wait_for("Listening on")
         address = re.search(r"Listening on (\S+)\.", command.output)[1]

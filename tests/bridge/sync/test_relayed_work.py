@@ -120,7 +120,7 @@ def test_a_server_that_leaves_delivers_its_last_replies_through_a_relay(stack):
         return wire.ScoreResponse(log_probs=[-1] * 900_000)
 
     server.score = score
-    scored = event_loop.submit(trainer.pool.score(wire.ScoreRequest()))
+    scored = event_loop.submit(trainer.pool.score(wire.ScoreRequest(tokens=[0] * 900_001, start=1)))
     assert written.wait(60)
     event_loop.wait(server.membership.leave())
     assert len(scored.result(60).log_probs) == 900_000
