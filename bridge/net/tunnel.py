@@ -23,8 +23,10 @@ MAX_FRAMES = 512
 # An end that is `WINDOW` packets ahead of its peer waits, so a busy peer gets fewer and fuller packets.
 WINDOW = 16
 ACKNOWLEDGE_EVERY = 8
-# It waits no longer than this, since a download can delay acknowledgements, and a silent server counts as lost.
+# At first it waits only this long, since a download can delay acknowledgements, and a silent server counts as lost.
+# The wait doubles with each packet beyond the window, or packets would pile up at a peer that reads them more slowly.
 WINDOW_SECONDS = 1.0
+MAX_DOUBLINGS = 6
 
 
 class ProtocolError(ValueError):
@@ -115,9 +117,9 @@ class Tunnel:
             if self._is_finishing:
                 return None
             await self._change()
-        if self._sent >= self._peer_received + WINDOW:
+        if (excess := self._sent - self._peer_received - WINDOW) >= 0:
             with suppress(TimeoutError):
-                async with asyncio.timeout(WINDOW_SECONDS):
+                async with asyncio.timeout(WINDOW_SECONDS * 2 ** min(excess, MAX_DOUBLINGS)):
                     while self._sent >= self._peer_received + WINDOW and not (self._owes_packet or self._is_finishing):
                         await self._change()
         packet = Packet(received=self._received, refusal=self._refusal)

@@ -32,7 +32,7 @@ class Packet(_message.Message):
     """In the callee's first packet, which has nothing else. For a rollout server it is a `rollout.v1.RegisterRequest`."""
     received: _builtins.int
     """How many packets with frames the sender has received. It sends this at least after every 8 of them.
-    An end that is 16 such packets ahead of this count sends only one a second, so its packets grow fuller.
+    An end that is 16 such packets ahead of this count waits 1, 2, 4 and more seconds between packets.
     """
     refusal: _builtins.str
     """From the caller: why it has no calls for this callee, or empty if it does. It holds until the next one."""

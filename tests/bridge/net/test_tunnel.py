@@ -109,6 +109,19 @@ def test_replies_gather_while_the_peer_is_behind_but_are_not_held_for_ever(monke
     asyncio.run(test())
 
 
+def test_the_wait_for_a_peer_that_stays_behind_doubles(monkeypatch):
+    async def test():
+        callee = Tunnel(print)
+        for _ in range(20):
+            callee.send(1, b"state")
+            await callee.next_packet()
+
+    waits, timeout = [], asyncio.timeout
+    monkeypatch.setattr(asyncio, "timeout", lambda seconds: waits.append(seconds) or timeout(0))
+    asyncio.run(test())
+    assert waits == [1, 2, 4, 8]
+
+
 def test_replies_that_arrived_before_a_cut_are_still_read():
     async def test():
         ends = Ends()
