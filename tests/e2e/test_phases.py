@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shutil
+import socket
 import uuid
 from contextlib import ExitStack, contextmanager
 
@@ -21,7 +22,7 @@ from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
 from tests.e2e.conftest import METADATA, Served
 from tests.support import models
 from tests.support.models import weights_of
-from tests.support.processes import Command, free_address, read_lines, write_project
+from tests.support.processes import Command, read_lines, write_project
 
 GROUPS = """
 [server]
@@ -86,11 +87,19 @@ def test_adapters_and_kept_tokens_work_with_phases(tiny, tmp_path):
     run_with_phases(tiny(), tmp_path, "--lora.rank", 4, "--rollout.top-p", 0.9)
 
 
+def reserved_address(stack):
+    """An address for a source to listen on later. Meanwhile NIXL cannot get it as one of its many random ports."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
+
+
 class Pair:
     """A prefill and a decode server that are dialled. Each has its own copy of the model, and its own source."""
 
     def __init__(self, stack, model, folder, certificates):
-        self.model, commands, sources = model, [], [free_address(), free_address()]
+        self.model, commands, sources = model, [], [reserved_address(stack) for _ in range(2)]
         for phase, source in zip(("prefill", "decode"), sources, strict=True):
             shutil.copytree(model, folder / phase)
             flags = ["--phase", phase, "--weights", source, "--listen", "127.0.0.1:0"]
@@ -160,7 +169,6 @@ def test_a_group_samples_as_transformers_does_from_a_recurrent_state_or_a_window
                 expected = models.response_log_probs(reference, prompt + response.tokens, 8)
                 np.testing.assert_allclose(response.log_probs, expected.detach(), atol=2e-4, rtol=0)
             counts = pool.prefiller.take_metrics()
-            print(counts)
             assert length / 2 < counts["prefill_prompt_tokens"] <= length + 1
             assert counts["decode_prompt_tokens"] <= 5 * (length - counts["prefill_prompt_tokens"] + 2)
         if "moe" in variant:

@@ -151,10 +151,13 @@ def test_after_a_failed_handover_the_pair_is_left_alone_for_a_while(fleet, monke
     async def refuse():
         raise UserError("The cache is of another prompt.")
 
+    async def hurry():  # It applies from the next call on, which is the decode server's.
+        monkeypatch.setattr(prefill, "CALL_SECONDS", 0)
+
     decodes.result = wire.CACHE_RESULT_FAILED
     decodes.before = {"refused": refuse, "slow": asyncio.Event().wait}.get(fault, decodes.before)
     if fault == "slow":
-        monkeypatch.setattr(prefill, "CALL_SECONDS", 0.5)
+        prefills.before = hurry
     assert fleet.sample()[1] == 80
     assert fleet.sample(group=1) == (0, 80)
     assert len(prefills.handovers) == 1
