@@ -42,8 +42,10 @@ def _size_of(folder: Path) -> int:
     return size
 
 
-def entry_of(file: OfferedFile) -> str:
-    return f"file-{file.sha256}"
+def entry_of(file: OfferedFile, scope: str = "") -> str:
+    """Name the entry of `file`. Each `scope` has a copy of its own, and so a lock of its own."""
+    digest = hashlib.sha256(f"{scope} {file.sha256}".encode()).hexdigest() if scope else file.sha256
+    return f"file-{digest}"
 
 
 def link_or_copy(file: Path, target: Path) -> None:
@@ -128,13 +130,13 @@ class Cache:
                 total -= sizes[path]
         return size <= self._free()
 
-    def missing_bytes(self, file: OfferedFile) -> int:
-        return max(0, file.size - _size_of(self.folder / entry_of(file)))
+    def missing_bytes(self, file: OfferedFile, scope: str = "") -> int:
+        return max(0, file.size - _size_of(self.folder / entry_of(file, scope)))
 
     @contextmanager
-    def file(self, source: OfferSource, file: OfferedFile) -> Iterator[Path]:
+    def file(self, source: OfferSource, file: OfferedFile, scope: str = "") -> Iterator[Path]:
         """Yield the path of a verified copy of `file`. Only the part that the cache lacks is downloaded."""
-        with self.entry(entry_of(file)) as folder:
+        with self.entry(entry_of(file, scope)) as folder:
             path = folder / CONTENT
             had_some = path.exists()
             # If the first attempt fails, the damage may have been in the cache's own part.

@@ -22,6 +22,8 @@ class RelayedOffer:
     def __init__(self, source: str, cache: Cache | None = None) -> None:
         self._upstream = open_offer(source)
         self._cache = cache or Cache()
+        # A client that shares the cache holds its entry's lock while it asks, so the relay needs other entries.
+        self._scope = source
         self._offer: Offer | None = None
 
     def as_services(self) -> Services:
@@ -41,9 +43,10 @@ class RelayedOffer:
         files: dict[str, OfferedFile] = {file.sha256: file for file in (*offer.files, *offer.base)}
         if (file := files.get(sha256)) is None:
             raise ConnectionError("That file is no longer offered.")
-        self._cache.make_room(self._cache.missing_bytes(file), keep=set(map(entry_of, files.values())))
+        keep = {entry_of(each, self._scope) for each in files.values()}
+        self._cache.make_room(self._cache.missing_bytes(file, self._scope), keep)
         with ExitStack() as stack:
-            with self._cache.file(self._upstream, file) as path:
+            with self._cache.file(self._upstream, file, self._scope) as path:
                 opened = stack.enter_context(path.open("rb"))
             yield from chunks_from(opened, min(offset, file.size))
 

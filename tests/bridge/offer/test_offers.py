@@ -273,6 +273,23 @@ def test_a_base_that_does_not_fit_the_folder_is_removed_and_the_run_goes_on(tmp_
     assert list((tmp_path / "sync" / "tandem_model").iterdir()) == []
 
 
+def test_a_server_and_the_relays_before_it_may_share_a_cache(tmp_path, cache, monkeypatch):
+    lock = Cache._lock
+
+    def impatient_lock(self, entry):  # A deadlock then fails the test, and does not hang it.
+        made = lock(self, entry)
+        made.timeout = 5
+        return made
+
+    monkeypatch.setattr(Cache, "_lock", impatient_lock)
+    source = offer_of(tmp_path, 1000)
+    with ExitStack() as stack:
+        for _ in range(2):
+            source = stack.enter_context(closing(RelayedOffer(stack.enter_context(served(source)), cache)))
+        client = stack.enter_context(closing(open_offer(stack.enter_context(served(source)))))
+        assert fetch(cache, client, client.get().base[0]) == (tmp_path / "shard-0").read_bytes()
+
+
 def test_a_relay_keeps_offering_while_its_source_is_down(tmp_path, cache):
     local = offer_of(tmp_path, 1000)
     with served(local) as address, Link(address) as link, closing(RelayedOffer(link.address, cache)) as relay:
