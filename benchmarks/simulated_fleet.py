@@ -52,6 +52,9 @@ class Simulated(RolloutServiceServicer):
         self._changed.set()
         self._changed = asyncio.Event()
 
+    def record_joined(self) -> None:
+        """`Membership` calls this. A simulated server has no use for it."""
+
     def as_services(self) -> Services:
         return {"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, self)}
 
