@@ -53,7 +53,9 @@ class Simulated(RolloutServiceServicer):
         self._changed = asyncio.Event()
 
     def record_joined(self) -> None:
-        """`Membership` calls this. A simulated server has no use for it."""
+        """`Membership` reports joins and cuts. A simulated server has no use for them."""
+
+    record_cut = record_joined
 
     def as_services(self) -> Services:
         return {"rollout.v1.RolloutService": partial(add_RolloutServiceServicer_to_server, self)}
