@@ -65,8 +65,9 @@ async def _raise_why_closed(channel: grpc.aio.Channel) -> None:
 
     If a write to a stream fails before the stream's status has arrived, gRPC replaces that status with INTERNAL.
     """
+    probe: Any = channel.unary_unary(OPEN)
     try:
-        await channel.unary_unary(OPEN)(b"", metadata=token_metadata(), timeout=PROBE_SECONDS)
+        await probe(b"", metadata=token_metadata(), timeout=PROBE_SECONDS)
     except grpc.aio.AioRpcError as error:
         if error.code() != grpc.StatusCode.INVALID_ARGUMENT:  # That only says that the packet has no greeting.
             raise
@@ -160,13 +161,13 @@ class TunnelServer:
                 self._tunnel.end(call, status)
 
     async def _run_handler(self, call: int, method: str, request: bytes) -> None:
-        handler = self._handlers.get(method)
+        handler: Any = self._handlers.get(method)
         behaviour = handler and (handler.unary_stream or handler.unary_unary)
         # A method that a service leaves out is inherited from the generated class, and is not async.
         if not (inspect.iscoroutinefunction(behaviour) or inspect.isasyncgenfunction(behaviour)):
             raise _Aborted(status_of(grpc.StatusCode.UNIMPLEMENTED, f"It has no method {method}."))
         context = _Context(self._tunnel, call, handler.response_serializer)
-        result = behaviour(handler.request_deserializer(request), context)
+        result: Any = behaviour(handler.request_deserializer(request), context)
         if inspect.isasyncgen(result):
             async with aclosing(result):
                 async for reply in result:
