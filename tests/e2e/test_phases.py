@@ -20,7 +20,8 @@ from rollout.context import request_context
 from rollout.v1 import rollout_pb2 as wire
 from rollout.v1.rollout_pb2_grpc import RolloutServiceStub
 from tests.e2e.conftest import METADATA, Served
-from tests.support import models
+from tests.support import models, nat
+from tests.support.certificates import tls_environment
 from tests.support.models import weights_of
 from tests.support.processes import Command, read_lines, write_project
 
@@ -48,16 +49,21 @@ def listening_hosts(processes):
     return [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
 
 
-def run_with_phases(model, folder, *flags):
-    """Train on prompts of just over 200 tokens. Check the sockets, each step's gap, and who computed the prompts."""
+def write_long_prompts(model, folder, groups=""):
+    """Write a project whose prompts have just over 200 tokens, and return the flags to train it with."""
     config = write_project(folder, model)
-    config.write_text(config.read_text().replace('[eval]\npath = "tasks.jsonl"\n', GROUPS))
+    config.write_text(config.read_text().replace('[eval]\npath = "tasks.jsonl"\n', groups))
     (folder / "reward.py").write_text(WAITING_REWARD)
     draws = random.Random(0)
     rows = [{"prompt": " ".join(draws.choices("abcdefghijklm", k=200 + row % 8)), "label": row} for row in range(64)]
     (folder / "tasks.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     patience = ("--rollout.server-timeout", 120, "--rollout.rm-timeout", 600)
-    flags = ("--trainer.steps", 10, "--trainer.tokens-per-microbatch", 512, *patience, *flags)
+    return ("--trainer.steps", 10, "--trainer.tokens-per-microbatch", 512, *patience)
+
+
+def run_with_phases(model, folder, *flags):
+    """Train with servers that the run starts. Check their sockets and the steps, and return the rewards."""
+    flags = (*write_long_prompts(model, folder, GROUPS), *flags)
     with Command(folder / "log", "run", "config.toml", *flags) as command:
         command._until(lambda: command.output.count(" joined.") == 2 or command.process.poll() is not None)
         engines = [each for each in command.survivors() if "EngineCore" in each.name()]
@@ -65,6 +71,11 @@ def run_with_phases(model, folder, *flags):
         assert set(listening_hosts(command.survivors())) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         (folder / "joined").touch()
         command.finish()
+    return checked_rewards(folder)
+
+
+def checked_rewards(folder):
+    """Check each step's gap and who computed its prompts, and return the rewards."""
     steps = read_lines(folder / "run" / "metrics.jsonl")
     assert all(line["logprob_gap"] < 1e-3 for line in steps)
     # Each of a step's 4 prompts is computed once. Its load and each of its 8 requests compute at most one block.
@@ -85,6 +96,36 @@ def test_a_run_learns_while_its_decode_server_computes_no_prompt_and_all_listens
 @pytest.mark.matrix
 def test_adapters_and_kept_tokens_work_with_phases(tiny, tmp_path):
     run_with_phases(tiny(), tmp_path, "--lora.rank", 4, "--rollout.top-p", 0.9)
+
+
+@pytest.mark.matrix
+def test_caches_cross_a_router_between_two_network_namespaces(tiny, tmp_path):
+    trainer = f"{nat.ROUTER_INSIDE}:7700"
+    flags = (*write_long_prompts(tiny(), tmp_path), "--weights.listen", trainer, "--rollout.max-staleness", 0)
+    # Two machines share no memory, so UCX may not use that here either.
+    variables = tls_environment(tmp_path / "tls", [nat.ROUTER_INSIDE]) | {"UCX_TLS": "tcp"}
+    with nat.routed() as sites, ExitStack() as stack:
+
+        def start(name, site, *arguments):
+            return stack.enter_context(Command(tmp_path / f"{name}.log", *arguments, prefix=site, **variables))
+
+        train = start("train", sites.router, "train", "config.toml", *flags)
+        serve = ("serve", tiny(), "--weights", trainer, "--engine-args", '{"kv_cache_memory_bytes": 67108864}')
+        servers = [
+            start(phase, site, *serve, "--phase", phase, "--kv-host", host, "--insecure")
+            for phase, site, host in (("prefill", sites.public, nat.PUBLIC), ("decode", sites.private, nat.PRIVATE))
+        ]
+        for server in servers:
+            server.wait_for("Taking work from")
+        before = nat.bytes_sent(sites.public)
+        (tmp_path / "joined").touch()
+        train.finish()
+        sent = nat.bytes_sent(sites.public) - before
+    rewards = checked_rewards(tmp_path)
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.4
+    config = json.loads((tiny() / "config.json").read_text())
+    floats_per_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+    assert sent > 7 * 4 * 200 * floats_per_token * 4  # The caches of 7 steps, in float32.
 
 
 def reserved_address(stack):

@@ -62,6 +62,9 @@ def _interface_with(host: str) -> str:
                     f"kv_host = {host!r} is not the first address of {name}, so the link would also listen on "
                     f"{hosts[0]}. Give an interface's first address."
                 )
+            state = psutil.net_if_stats().get(name)  # An alias, such as eth0:1, has none.
+            if state and not state.isup:  # UCX would pass over it, and vLLM would fail with NIXL_ERR_BACKEND.
+                raise UserError(f"kv_host = {host!r} is on {name}, which is down or has no carrier.")
             return str(name)
     raise UserError(f"kv_host = {host!r} is not an address of this machine.")
 

@@ -57,10 +57,17 @@ def test_an_address_must_be_this_machines_and_chooses_its_device_unless_the_user
 def test_the_link_opens_no_address_but_the_one_given(monkeypatch):
     addresses = [SimpleNamespace(family=socket.AF_INET, address=host) for host in ("192.0.2.1", "198.51.100.1")]
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": addresses})
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {"eth0": SimpleNamespace(isup=True)})
     monkeypatch.setenv("UCX_NET_DEVICES", "all")
     assert link.link_environment(EngineSettings(phase="prefill", kv_host="192.0.2.1"))["UCX_NET_DEVICES"] == "eth0"
     with pytest.raises(UserError, match=r"would also listen on 192\.0\.2\.1"):
         link.link_environment(EngineSettings(phase="prefill", kv_host="198.51.100.1"))
+
+
+def test_an_interface_without_a_carrier_is_refused(monkeypatch):
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {"lo": SimpleNamespace(isup=False)})
+    with pytest.raises(UserError, match="is on lo, which is down or has no carrier"):
+        link.link_environment(EngineSettings(phase="decode", kv_host="127.0.0.1"))
 
 
 def test_servers_on_two_machines_share_a_link_only_if_both_name_an_address(monkeypatch):
