@@ -34,18 +34,19 @@ def _loopback_identity() -> str:
 
 
 def link_environment(settings: EngineSettings) -> dict[str, str]:
-    """Return the environment variables that keep NIXL to the chosen address. By default UCX listens on all of them."""
+    """Return the environment variables that keep NIXL to loopback and `kv_host`. By default UCX listens everywhere."""
     if find_spec("nixl") is None:
         raise UserError(f'phase = "{settings.phase}" needs NIXL. Install Tandem with its `nixl` extra.')
-    device = "lo"
+    devices = "lo"
     if settings.kv_host:
-        device = _interface_with(settings.kv_host)
+        # UCX finds no route to another interface of the same machine, so such a pair needs loopback.
+        devices = ",".join(sorted({_interface_with(settings.kv_host), "lo"}))
         chosen = os.environ.get("UCX_NET_DEVICES", "")  # The user may have chosen an RDMA device.
         if chosen not in ("", "all"):
-            device = chosen
+            devices = chosen
     return {
         "VLLM_NIXL_SIDE_CHANNEL_HOST": settings.kv_host or LOOPBACK,
-        "UCX_NET_DEVICES": device,
+        "UCX_NET_DEVICES": devices,
         "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # NIXL can move a recurrent layer's state only in this layout.
     }
 

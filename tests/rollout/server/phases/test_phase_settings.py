@@ -54,12 +54,12 @@ def test_an_address_must_be_this_machines_and_chooses_its_device_unless_the_user
     assert link.link_environment(settings)["UCX_NET_DEVICES"] == "mlx5_0:1"
 
 
-def test_the_link_opens_no_address_but_the_one_given(monkeypatch):
+def test_the_link_opens_only_loopback_and_the_address_given(monkeypatch):
     addresses = [SimpleNamespace(family=socket.AF_INET, address=host) for host in ("192.0.2.1", "198.51.100.1")]
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": addresses})
     monkeypatch.setattr(psutil, "net_if_stats", lambda: {"eth0": SimpleNamespace(isup=True)})
     monkeypatch.setenv("UCX_NET_DEVICES", "all")
-    assert link.link_environment(EngineSettings(phase="prefill", kv_host="192.0.2.1"))["UCX_NET_DEVICES"] == "eth0"
+    assert link.link_environment(EngineSettings(phase="prefill", kv_host="192.0.2.1"))["UCX_NET_DEVICES"] == "eth0,lo"
     with pytest.raises(UserError, match=r"would also listen on 192\.0\.2\.1"):
         link.link_environment(EngineSettings(phase="prefill", kv_host="198.51.100.1"))
 
