@@ -137,6 +137,8 @@ class Engine:
         if not 0 < len(tokens) < context:
             kind = ContextExceeded if tokens else UserError
             raise kind(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
+        if self._handover:
+            self._handover.check_request(request)
         request_id = uuid.uuid4().hex
         state = None
         sent_tokens = sent_chunks = 0
@@ -144,8 +146,6 @@ class Engine:
             if request.WhichOneof("handover"):
                 yield await self._hand_over(request)
                 return
-            if self._handover:
-                self._handover.check_request(request)
             params = sampling_params(request, context - len(tokens))
             async with aclosing(self.run(tokens_input(tokens), params, request_id)) as outputs:
                 async for output in outputs:
