@@ -22,16 +22,21 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
+def get_loop(name: str = "rollout") -> asyncio.AbstractEventLoop:
+    """Return the background loop of this name, which is created on first use."""
+    with _lock:
+        if name not in _loops:
+            _loops[name] = asyncio.new_event_loop()
+            threading.Thread(target=_run_forever, args=[_loops[name]], name=name, daemon=True).start()
+    return _loops[name]
+
+
 def submit(work: Coroutine[Any, Any, T], loop: str = "rollout") -> Future[T]:
-    """Start `work` on the background loop of this name, which is created on first use.
+    """Start `work` on the background loop of this name.
 
     `work` sees the caller's context variables. Cancelling the returned future cancels it.
     """
-    with _lock:
-        if loop not in _loops:
-            _loops[loop] = asyncio.new_event_loop()
-            threading.Thread(target=_run_forever, args=[_loops[loop]], name=loop, daemon=True).start()
-    return asyncio.run_coroutine_threadsafe(work, _loops[loop])
+    return asyncio.run_coroutine_threadsafe(work, get_loop(loop))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -15,10 +16,12 @@ from bridge.net.rpc import Services
 from bridge.net.tunnel import MAX_TEXT_LENGTH, SERVICE, ProtocolError, Tunnel, parse_packet
 from bridge.net.tunnel_channel import TunnelChannel
 from rollout import event_loop
+from rollout.client.loop_bridge import LoopBridge
 from rollout.v1.rollout_pb2 import RegisterRequest
 
-# How many of a stream's packets may wait for the event loop. After that the stream is not read.
-PACKETS_AHEAD = 2
+# After this many bytes, a stream is not read until the event loop has caught up. A small packet counts as more.
+BYTES_AHEAD = 2**19
+LEAST_PACKET_BYTES = 2**12
 
 # Sends a packet, and returns once gRPC has taken it. None ends the stream.
 Send = Callable[[bytes | None], None]
@@ -37,30 +40,32 @@ def _read_greeting(serialised: bytes) -> RegisterRequest:
 class _Stream:
     """Passes one stream's packets between gRPC's threads and the event loop, on which it is created."""
 
-    def __init__(self, channel: TunnelChannel) -> None:
+    def __init__(self, channel: TunnelChannel, bridge: LoopBridge) -> None:
         self._error: ProtocolError | None = None
         self._channel = channel
         self._tunnel: Tunnel = channel.connect()
-        self._loop = asyncio.get_running_loop()
-        self._room = threading.Semaphore(PACKETS_AHEAD)
+        self._bridge = bridge
 
     def read(self, packets: Iterator[bytes]) -> None:
         """Deliver `packets` until they end. This blocks its thread."""
+        ahead = 0
         with suppress(grpc.RpcError):
             for packet in packets:
-                self._room.acquire()
-                self._loop.call_soon_threadsafe(self._deliver, packet)
-        self._loop.call_soon_threadsafe(self._disconnect, "Its connection has ended.")
+                self._bridge.call_soon(partial(self._deliver, packet))
+                ahead += max(len(packet), LEAST_PACKET_BYTES)
+                if ahead >= BYTES_AHEAD:
+                    self._bridge.wait_for(partial(asyncio.sleep, 0))
+                    ahead = 0
+        self._bridge.call_soon(partial(self._disconnect, "Its connection has ended."))
 
     def write(self, send: Send) -> None:
         """Send packets until the stream ends. This blocks its thread, and raises if a bad packet ended the stream."""
-        while (packet := asyncio.run_coroutine_threadsafe(self._tunnel.next_packet(), self._loop).result()) is not None:
+        while (packet := self._bridge.wait_for(self._tunnel.next_packet)) is not None:
             send(packet)
         if self._error:
             raise self._error
 
     def _deliver(self, packet: bytes) -> None:
-        self._room.release()
         if self._channel.tunnel is self._tunnel:
             try:
                 self._tunnel.receive(packet)
@@ -84,6 +89,7 @@ class TunnelService:
 
     def __init__(self, join: Callable[[RegisterRequest], TunnelChannel]) -> None:
         self._join = join
+        self._bridge = LoopBridge(event_loop.get_loop())
 
     def as_services(self) -> Services:
         def start(packets: Iterator[bytes], context: grpc.ServicerContext, send: Send) -> None:
@@ -99,7 +105,7 @@ class TunnelService:
     def _serve(self, packets: Iterator[bytes], context: grpc.ServicerContext, send: Send) -> None:
         try:
             request = _read_greeting(next(packets, b""))
-            stream = event_loop.submit(self._accept(request)).result()
+            stream = self._bridge.wait_for(partial(self._accept, request))
             threading.Thread(target=stream.read, args=[packets], name="tunnel", daemon=True).start()
             stream.write(send)
         except (ProtocolError, UserError) as error:
@@ -111,4 +117,4 @@ class TunnelService:
             send(None)
 
     async def _accept(self, request: RegisterRequest) -> _Stream:
-        return _Stream(self._join(request))
+        return _Stream(self._join(request), self._bridge)
