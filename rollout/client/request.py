@@ -98,7 +98,7 @@ def decode_routing(routing: wire.Routing) -> np.ndarray:
         raise UnusableReply("Its routing does not have the shape that it states.") from None
 
 
-def _decode_kept_tokens(message: wire.KeptTokens) -> KeptTokens:
+def decode_kept_tokens(message: wire.KeptTokens) -> KeptTokens:
     try:
         return KeptTokens.from_bytes(message.counts, message.ids)
     except ValueError:
@@ -181,7 +181,7 @@ class Request:
         self._routing += map(decode_routing, reply.routing)
         reply.ClearField("routing")
         if reply.kept_tokens:
-            self._kept_ahead = KeptTokens.joined([self._kept_ahead, *map(_decode_kept_tokens, reply.kept_tokens)])
+            self._kept_ahead = KeptTokens.joined([self._kept_ahead, *map(decode_kept_tokens, reply.kept_tokens)])
             reply.ClearField("kept_tokens")
         self._received.MergeFrom(reply)
         for span in reply.weight_versions:

@@ -70,6 +70,8 @@ def kept(*ids):
         ({"log_probs": [-1, 0.5]}, "positive"),
         (kept(5, 63, 1), "more sets"),
         (kept(5, 64), "vocabulary of 64"),
+        (kept(5, 62), "do not fit the tokens"),
+        (routing(2, expert=0), "an expert twice"),
         (routing(7), "more rows"),
         (routing(2, layers=4), "the model's layers"),
         (routing(2, expert=4), "beyond the model's 4"),
@@ -93,6 +95,17 @@ def test_tokens_after_the_end_do_not_become_part_of_the_response(pool_of):
     pool = pool_of(GoingOn(tokens=[5], log_probs=[-1]))
     assert generate(pool).tokens == [5]
     assert "after the end" in pool.router.connections[0].failure
+
+
+def test_endless_empty_replies_do_not_hold_a_request(pool_of):
+    class Stalling(Fixed):
+        def Generate(self, request, context):
+            while context.is_active():
+                yield wire.GenerateResponse()
+
+    pool = pool_of(Stalling(), Fixed())
+    assert generate(pool).tokens == [5, 63]
+    assert "more replies" in pool.router.connections[0].failure
 
 
 @pytest.mark.parametrize("log_probs", [[-1], [-1, -1, -1], [-1, math.nan]])
