@@ -62,7 +62,7 @@ class Prefiller:
         while server.watched and server.state is None and not server.lost:  # A listed server has yet to say its phase.
             await asyncio.sleep(POLL_SECONDS)
         if server.phase != wire.PHASE_DECODE:
-            return not server.only_prefills
+            return not (server.only_prefills or server.unavailable)  # Its first state may show the wrong model.
         key = (id(server), server.version, group, hash(tuple(prompt)))
         handover = self._handovers.get(key)
         if handover is None or (group is None and handover.done()):
