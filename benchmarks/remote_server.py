@@ -1,4 +1,4 @@
-"""Times the quick start's step with its server on loopback, and then behind a slow link. The staleness is 1.
+"""Times the quick start's step with its server behind a slow link, and then on loopback. The staleness is 1.
 
 Run it as `python -m benchmarks.remote_server`. The server starts on the model, so only deltas cross the link.
 """
@@ -45,13 +45,14 @@ def main() -> None:
     parser.add_argument("--megabits", type=float, default=100, help="a second, in each direction")
     flags = parser.parse_args()
     os.environ.update(NO_TELEMETRY)
-    links = {"loopback": None, "slow link": {"delay": flags.delay, "bytes_per_second": flags.megabits * 1e6 / 8}}
+    # The slow link comes first, so that any compiling counts against it.
+    links = {"slow link": {"delay": flags.delay, "bytes_per_second": flags.megabits * 1e6 / 8}, "loopback": None}
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: run(flags.steps, Path(folder, name), link) for name, link in links.items()}
     names = "step_seconds", "wait_seconds", "train_seconds", "sync_bytes", "no_signal"
     for name, metrics in runs.items():
         print(f"{name}:", *(f"{each} {fmean(line[each] for line in metrics):.3g}" for each in names))
-    near, far = (fmean(line["step_seconds"] for line in metrics) for metrics in runs.values())
+    far, near = (fmean(line["step_seconds"] for line in metrics) for metrics in runs.values())
     print(f"Behind the link, a step takes {far / near:.2f} times as long.")
 
 
