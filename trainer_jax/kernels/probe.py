@@ -14,6 +14,7 @@ from bridge.hf.model_folder import ModelFolder
 from bridge.models.architecture import read_architecture
 from trainer_jax.kernels.attention import Kernel
 from trainer_jax.kernels.selection import AttentionTrial, choose_attention
+from trainer_jax.kernels.tiled import TILED
 from trainer_jax.parallel.mesh import MeshShape
 
 
@@ -23,9 +24,10 @@ def probe(folder: Path) -> dict[str, Any]:
     device = jax.devices()[0]
 
     def chosen(dtype: str) -> Kernel | None:
-        return choose_attention(AttentionTrial.of(model, MeshShape(1, 1, 1, 1), dtype)).kernel
+        kernel = choose_attention(AttentionTrial.of(model, MeshShape(1, 1, 1, 1), dtype)).kernel
+        return None if kernel is TILED else kernel  # A CPU's attention is not checked.
 
-    kernel = chosen("bfloat16") if device.platform != "cpu" else None
+    kernel = chosen("bfloat16")
     float32_kernel = chosen("float32") if kernel else None
     return {
         "platform": device.platform,

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -229,7 +230,8 @@ def test_a_kernel_that_is_wrong_only_in_float32_is_a_warning(tmp_path, monkeypat
         return exact.attend(spec, plan, *(jax.lax.reduce_precision(each, 8, 10) for each in arrays))
 
     kernels = {"bfloat16": [exact], "float32": [exact._replace(attend=in_tf32)]}
-    monkeypatch.setattr(probe, "kernels_for", lambda platform, dtype="bfloat16": kernels[dtype])
+    choose = probe.choose_attention
+    monkeypatch.setattr(probe, "choose_attention", lambda trial: choose(replace(trial, given=(*kernels[trial.dtype],))))
     model.write_model(tmp_path / "model", WEIGHTS)
     *_, usual, wide = verdicts.judge_probe(probe.probe(tmp_path / "model"), caplog.text)
     assert (usual.level, wide.level) == (Level.OK, Level.WARNING)

@@ -106,7 +106,7 @@ def test_a_function_is_compiled_again_only_when_it_computes_something_else(train
     def scaled(tokens):
         return -scale["now"] * tokens.log_probs
 
-    programs = trainer._engines.policy._loss_programs
+    programs = trainer._engines.policy._pipeline.last._programs
     first = trainer.forward(samples, scaled).loss
     compiled = len(programs)
     assert trainer.forward(samples, lambda tokens: -1.0 * tokens.log_probs).loss == first
