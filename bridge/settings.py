@@ -39,6 +39,13 @@ class Anchored:
     takes: tuple[type, ...] = (str,)
 
 
+def cache_folder(name: str) -> Path:
+    """Return the folder for one kind of cached data, in the user's cache folder."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", name)
+    # Path.expanduser would raise if the user has no home folder.
+    return Path(os.path.expanduser(folder))  # noqa: PTH111
+
+
 def absolute(value: str, base: Path) -> str:
     """Return the absolute form of a path that is relative to `base`, with `~` expanded."""
     return os.path.abspath(base / os.path.expanduser(value))  # noqa: PTH100, PTH111 (resolving links breaks venvs)

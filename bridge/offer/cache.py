@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 
 from bridge.errors import UserError
 from bridge.offer.source import OfferSource, chunks_from
-from bridge.settings import CACHE_GIGABYTES
+from bridge.settings import CACHE_GIGABYTES, cache_folder
 from bridge.v1.offer_pb2 import OfferedFile
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,7 @@ class Cache:
     """Keeps up to `gigabytes` in `folder`, and drops the entries that were used least recently."""
 
     def __init__(self, folder: str | None = None, gigabytes: float = CACHE_GIGABYTES) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "models")
-        self.folder = Path(folder or default).expanduser().absolute()
+        self.folder = Path(folder or cache_folder("models")).expanduser().absolute()
         self.max_bytes = int(gigabytes * 1e9)
 
     def entries(self) -> list[Path]:

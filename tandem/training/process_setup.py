@@ -4,9 +4,9 @@ import math
 import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 from bridge.process_memory import keep_freed_memory
+from bridge.settings import cache_folder
 from rollout.server.gpu.devices import visible_gpus
 from tandem.training.libtpu_flags import set_libtpu_flags
 
@@ -25,9 +25,7 @@ def _use_compilation_cache() -> None:
     """Keep compiled programs in the user's cache folder, unless the user has chosen another."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "jax")
-    # Path.expanduser would raise if the user has no home folder.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.expanduser(folder)  # noqa: PTH111
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder("jax"))
     # A size limit needs a lock. So a folder that the user has chosen gets none, since it may be in a bucket.
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**31))
 

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import os
 import time
 from contextlib import suppress
 from importlib.metadata import distributions
@@ -13,6 +12,7 @@ from typing import Any, Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from bridge.settings import cache_folder
 from trainer_jax.kernels.choice.rehearsal import crash_in_rehearsal
 from trainer_jax.kernels.choice.trial import Candidate, Trial
 from trainer_jax.parallel import hosts
@@ -39,9 +39,7 @@ def _cache_file(trial: Trial[Any]) -> Path:
     libraries = sorted(package for package in packages if package.startswith(LIBRARIES))
     names = [candidate.name for candidate in trial.candidates()]
     key = repr((device.device_kind, device.client.platform_version, libraries, names, trial))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "kernels")
-    # Path.expanduser would raise if the user has no home folder.
-    return Path(os.path.expanduser(folder), hashlib.sha256(key.encode()).hexdigest()[:32])  # noqa: PTH111
+    return cache_folder("kernels") / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def _read(file: Path) -> str | None:
