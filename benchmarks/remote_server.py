@@ -5,7 +5,6 @@ Run it as `python -m benchmarks.remote_server`. The server starts on the model, 
 
 import argparse
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from statistics import fmean
 from benchmarks.against_trl import CONFIG, EXAMPLE, lines
 from benchmarks.slow_link import slow_link
 from tandem.environment import NO_TELEMETRY
+from tests.support.processes import free_address
 
 TANDEM = [sys.executable, "-m", "tandem"]
 # These steps include the server's start, and have samples that were generated before any delta.
@@ -24,8 +24,7 @@ UNTIMED_STEPS = 3
 
 def run(steps: int, folder: Path, link: dict[str, float] | None) -> list[dict]:
     """Return the metrics of `steps` timed steps. The run has one more, which saves and evaluates."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        trainer = f"127.0.0.1:{probe.getsockname()[1]}"
+    trainer = free_address()
     last = UNTIMED_STEPS + steps + 1
     flags = {"run-dir": folder, "weights.listen": trainer, "rollout.max_staleness": 1, "eval.max_rows": 1}
     flags |= {"trainer.steps": last, "trainer.save_every": last}
