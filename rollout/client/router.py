@@ -178,9 +178,13 @@ class Router:
         return held.number if held and self.newest and held.lineage == self.newest.lineage else -1
 
     def _newest_on_servers(self) -> int:
-        """Return the highest version number on any available server. Load balancers are assumed to be current."""
+        """Return the highest published version on any available server. Load balancers are assumed to be current.
+
+        A server that reports a later version than the trainer has published must not make all the others lag.
+        """
+        published = self.newest.number if self.newest else -1
         numbers = [
-            self.newest.number if self.newest and not server.watched else self.version_number(server)
+            min(self.version_number(server), published) if server.watched else published
             for server in self.connections
             if not server.unavailable
         ]

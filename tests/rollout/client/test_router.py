@@ -101,6 +101,12 @@ def test_a_server_that_joins_behind_gets_no_work_until_it_has_the_version(fleet)
     assert len(late.prompts) == 4
 
 
+def test_a_server_that_reports_an_unpublished_version_takes_no_work_from_the_others(fleet):
+    ahead, current = fleet.join(1000), fleet.join(5)
+    fleet.ask(8).result(60)
+    assert (len(ahead.prompts), len(current.prompts)) == (4, 4)
+
+
 def test_the_first_server_to_load_a_version_does_not_take_all_the_work(fleet):
     first, second = fleet.join(4), fleet.join(4)
     asked = fleet.ask(8)
