@@ -15,12 +15,18 @@ from tandem.config import RunConfig
 from tandem.inputs.model import CheckedModel
 
 
-def offered_settings(config: RunConfig) -> OfferedSettings:
-    """Return the settings of the run's own servers that depend on the run, and not on the machine."""
+def offered_settings(config: RunConfig, model_context: int) -> OfferedSettings:
+    """Return the settings of the run's own servers that depend on the run, and not on the machine.
+
+    A server is asked for the run's longest sample. Left to fit its own memory, a small GPU would cut responses short.
+    """
     groups = [group for name, group in config.server_groups().items() if name not in config.models]
+    lengths = [group.max_model_len for group in groups if group.max_model_len]
+    if config.rollout.max_total_tokens:
+        lengths.append(min(config.rollout.max_total_tokens, model_context))
     return OfferedSettings(
         max_lora_rank=max(group.max_lora_rank for group in groups),
-        max_model_len=min((group.max_model_len for group in groups if group.max_model_len), default=0),
+        max_model_len=min(lengths, default=0),
         fp8=any(group.quantization for group in groups),
         float32=config.weights.dtype == "float32",
         report_kept_tokens=any(group.report_kept_tokens for group in groups),
@@ -39,7 +45,7 @@ def offering(
     Unless the command `has_versions` to publish, servers get the model's own weights, and an empty weight service.
     A base may be a thousand times as large as its adapters, so the folder gets it only with `weights.write_base`.
     """
-    settings = offered_settings(config)
+    settings = offered_settings(config, model.architecture.max_position_embeddings)
     has_base = bool(settings.max_lora_rank) or not has_versions
     base = [model.folder.path / name for name in weight_files(model.folder.path)] if has_base else []
     with ExitStack() as stack:

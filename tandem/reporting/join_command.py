@@ -15,6 +15,7 @@ from tandem.config import RunConfig
 
 log = logging.getLogger(__name__)
 
+SERVER_PORT = 7701
 ROUTES = Path("/proc/net/route")
 # Linux's request for an interface's IPv4 address, and where that address is in the answer.
 SIOCGIFADDR = 0x8915
@@ -46,14 +47,17 @@ def join_advice(config: RunConfig, registry: str, weights: str | None = None) ->
     if weights and folder and "://" in folder and redact_text(folder) == folder and not lacks_base:
         source = folder
     words = ["tandem", "serve", "--weights", source]
-    if (trainer := _for_others(config, registry)) != source and not config.rollout.publish_only:
+    where = " on this machine" if is_loopback(registry) else ""
+    if config.rollout.publish_only:  # No server can join, so it must wait to be dialled.
+        words += ["--listen", f"{'127.0.0.1' if is_loopback(registry) else '0.0.0.0'}:{SERVER_PORT}"]
+        where += " behind rollout.servers"
+    elif (trainer := _for_others(config, registry)) != source:
         words += ["--trainer", trainer]
     if name := os.environ.get(security.NAME):
         words.insert(0, f"{security.NAME}={name}")
     needs = [f"the same {security.TOKEN}"] if security.token() else []
     if security.uses_tls():
         needs.append(f"the trusted certificate in {security.CA}")
-    where = " on this machine" if is_loopback(registry) else ""
     given = f", with {' and '.join(needs)}," if needs else ""
     return f"To add a server{where}{given} run: {shlex.join(words)}"
 

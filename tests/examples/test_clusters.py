@@ -13,10 +13,12 @@ import yaml
 
 from bridge.net.rpc import split_address
 from bridge.settings import RelaySettings
+from rollout.server.fetching.settings import with_offered
 from rollout.server.joining import choose_trainer, is_outbound
 from rollout.server.settings import ServeSettings
 from tandem.cli import parse
 from tandem.config import RunConfig, load_config, validate
+from tandem.inputs.offer import offered_settings
 
 ROOT = Path(__file__).parents[2]
 CLUSTER = ROOT / "examples/cluster"
@@ -45,15 +47,16 @@ STAND_INS = {
 
 
 def settings_of(words, trainer_config=None):
-    """What the command would run with. A server that names a model must have the trainer's, and its length."""
+    """What the command would run with. A server must have the trainer's model and its length, given or offered."""
     args, flags = parse(words)
     if hasattr(args, "CONFIG"):
         return load_config(ROOT / args.CONFIG if (ROOT / args.CONFIG).is_file() else CONFIG, flags)
     if args.command == "relay":
         return validate(RelaySettings, flags)
     settings, config = validate(ServeSettings, flags), trainer_config or load_config(CONFIG, {})
-    if args.MODEL:
-        assert (args.MODEL, settings.max_model_len) == (config.model.path, config.rollout.max_total_tokens)
+    running = settings if args.MODEL else with_offered(settings, offered_settings(config, model_context=2**20))
+    assert args.MODEL in (None, config.model.path)
+    assert running.max_model_len == config.rollout.max_total_tokens
     return settings
 
 

@@ -36,14 +36,23 @@ def config_with(model="model", **sections):
 )
 def test_a_server_without_a_model_gets_the_settings_of_the_runs_own_servers(sections):
     config = config_with(**sections)
-    taken = with_offered(ServeSettings(), offered_settings(config))
+    taken = with_offered(ServeSettings(), offered_settings(config, 4096))
     fields = set(EngineSettings.model_fields)
     assert taken.model_dump(include=fields) == config.server_groups()["server"].model_dump(include=fields)
 
 
+@pytest.mark.parametrize(
+    ("max_total_tokens", "server", "expected"),
+    [(None, {}, None), (300, {}, 300), (5000, {}, 4096), (300, {"max_model_len": 200}, 200)],
+)
+def test_it_must_hold_the_runs_longest_sample(max_total_tokens, server, expected):
+    config = config_with(rollout={"max_total_tokens": max_total_tokens, "max_new_tokens": 8}, server=server)
+    assert with_offered(ServeSettings(), offered_settings(config, 4096)).max_model_len == expected
+
+
 def test_it_gets_none_of_those_that_belong_to_the_trainers_machine():
     server = {"tensor_parallel_size": 4, "devices": [1], "colocate": True, "engine_args": {"hf_token": "secret"}}
-    assert not offered_settings(config_with(server=server)).ListFields()
+    assert not offered_settings(config_with(server=server), 4096).ListFields()
 
 
 @pytest.mark.parametrize(("rank", "has_versions", "has_base"), [(0, True, False), (4, True, True), (0, False, True)])
@@ -92,6 +101,12 @@ def test_it_names_a_bucket_and_an_explorer():
     assert flags_in(join_advice(bucket, "a:1", "a:1")) == {"weights": "s3://bucket/run", "trainer": "a:1"}
     assert flags_in(join_advice(config_with(), "a:2", "a:1")) == {"weights": "a:1", "trainer": "a:2"}
     assert "on this machine" in join_advice(config_with(), "127.0.0.1:1")
+
+
+def test_in_publish_only_mode_the_server_listens_for_the_load_balancer():
+    advice = join_advice(config_with(rollout={"publish_only": True, "servers": ["balancer:7701"]}), "a:1", "a:1")
+    assert flags_in(advice) == {"weights": "a:1", "listen": "0.0.0.0:7701"}
+    assert "behind rollout.servers" in advice
 
 
 @pytest.mark.parametrize(("write_base", "source"), [(False, "a:1"), (True, "s3://bucket/run")])
