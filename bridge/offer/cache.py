@@ -12,7 +12,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -73,10 +73,10 @@ class Cache:
         return sorted(used_at, key=used_at.__getitem__)
 
     @contextmanager
-    def entry(self, name: str, wait: bool = True) -> Iterator[Path]:
-        """Lock an entry and yield its folder. Without `wait`, raises `TimeoutError` if another process has it."""
+    def entry(self, name: str, gives_up: Callable[[], bool] | None = None) -> Iterator[Path]:
+        """Lock an entry and yield its folder. If another process has it, waits, or `gives_up` with `TimeoutError`."""
         path = self.folder / name
-        with self.explaining_errors(), self._lock(path).acquire(blocking=wait):
+        with self.explaining_errors(), self._lock(path).acquire(cancel_check=gives_up):
             path.mkdir(exist_ok=True)
             os.utime(path)
             yield path
@@ -133,9 +133,11 @@ class Cache:
         return max(0, file.size - _size_of(self.folder / entry_of(file, scope)))
 
     @contextmanager
-    def file(self, source: OfferSource, file: OfferedFile, scope: str = "") -> Iterator[Path]:
+    def file(
+        self, source: OfferSource, file: OfferedFile, scope: str = "", gives_up: Callable[[], bool] | None = None
+    ) -> Iterator[Path]:
         """Yield the path of a verified copy of `file`. Only the part that the cache lacks is downloaded."""
-        with self.entry(entry_of(file, scope)) as folder:
+        with self.entry(entry_of(file, scope), gives_up) as folder:
             path = folder / CONTENT
             had_some = path.exists()
             # If the first attempt fails, the damage may have been in the cache's own part.

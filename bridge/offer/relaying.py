@@ -11,16 +11,46 @@ from bridge.offer.source import OfferSource, chunks_from
 from bridge.v1.offer_pb2 import Offer, OfferedFile
 
 
-def open_offer(source: str) -> OfferSource:
-    """Open the offer of `source`, which is an address, or the path or URL of a sync folder."""
-    return OfferClient(source) if ADDRESS.fullmatch(source) else FolderOffer(source)
+def open_offer(source: str, trainer: str | None = None) -> OfferSource:
+    """Open the offer of `source`, which is an address, or the path or URL of a sync folder.
+
+    A sync folder usually lacks an adapter's base. In that case the offer is that of `trainer`, if one is given.
+    """
+    offer = OfferClient(source) if ADDRESS.fullmatch(source) else FolderOffer(source)
+    return _WithTrainersBase(offer, OfferClient(trainer)) if trainer and trainer != source else offer
+
+
+def lacks_base(offer: Offer) -> bool:
+    return bool(offer.settings.max_lora_rank) and not offer.base
+
+
+class _WithTrainersBase:
+    """An `OfferSource` that asks `trainer` whenever the offer of `source` lacks its base."""
+
+    def __init__(self, source: OfferSource, trainer: OfferSource) -> None:
+        self._source = source
+        self._trainer = trainer
+        self._in_use = source
+
+    def get(self) -> Offer | None:
+        offer = self._source.get()
+        of_trainer = self._trainer.get() if offer and lacks_base(offer) else None
+        self._in_use = self._trainer if of_trainer else self._source
+        return of_trainer or offer
+
+    def read(self, sha256: str, offset: int) -> Iterator[bytes]:
+        return self._in_use.read(sha256, offset)
+
+    def close(self) -> None:
+        self._source.close()
+        self._trainer.close()
 
 
 class RelayedOffer:
     """An `OfferSource` that downloads each file of `source` once, when the first client asks for it."""
 
-    def __init__(self, source: str, cache: Cache | None = None) -> None:
-        self._upstream = open_offer(source)
+    def __init__(self, source: str, cache: Cache | None = None, trainer: str | None = None) -> None:
+        self._upstream = open_offer(source, trainer)
         self._cache = cache or Cache()
         # A client that shares the cache holds its entry's lock while it asks, so the relay needs other entries.
         self._scope = source

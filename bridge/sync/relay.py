@@ -65,7 +65,7 @@ def relay(source: str, settings: RelaySettings, trainer_services: Sequence[Servi
     trainer = settings.trainer or (source if is_address(source) else None)
     with ExitStack() as stack:
         weights = stack.enter_context(closing(RelayedWeights(source)))
-        offer = stack.enter_context(closing(RelayedOffer(source)))
+        offer = stack.enter_context(closing(RelayedOffer(source, trainer=trainer)))
         services = {**weights.as_services(), **offer.as_services()}
         if trainer:
             services |= stack.enter_context(closing(Forwarder(trainer))).as_services(trainer_services)

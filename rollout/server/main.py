@@ -114,7 +114,8 @@ async def _serve(
         # A trainer's versions are never in MXFP4, and only a GPU has kernels for it.
         keeps_mxfp4 = not settings.weights and bool(visible_gpus())
         drafts = bool(settings.speculative_tokens)
-        model = stack.enter_context(prepared(given, settings.quantization, keeps_mxfp4, drafts))
+        quantization = fetched.quantization if fetched else settings.quantization
+        model = stack.enter_context(prepared(given, quantization, keeps_mxfp4, drafts))
         identity = identify(name, given, settings)
         log.info("Starting vLLM on %s.", model.path)
         began = time.monotonic()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,11 @@ from bridge.hf.model_folder import CONFIG, INDEX, ModelFolder, read_header, read
 from bridge.models.architecture import fp8_block
 from bridge.offer.cache import Cache, entry_of, link_or_copy
 from bridge.offer.folder import FOLDER
-from bridge.offer.relaying import open_offer
+from bridge.offer.relaying import lacks_base, open_offer
 from bridge.offer.service import CONNECTIONS
 from bridge.offer.source import OfferSource
 from bridge.redaction import redact_text
-from bridge.sync.weight_source import Pulled, WeightSource
+from bridge.sync.weight_source import Pulled, WeightSource, is_address
 from bridge.transfer.client import WeightClient
 from bridge.v1.offer_pb2 import Offer, OfferedFile
 from rollout.server.fetching.allowed import FILE_NAMES, allowed_files, computation_in
@@ -51,12 +52,22 @@ class FetchedModel:
     """The cache's entry for the versions. It is None if the folder holds a base, which never changes."""
     _refresher: Refresher | None = None
 
+    @property
+    def quantization(self) -> str | None:
+        """What the folder has yet to be quantized to."""
+        if self.entry and fp8_block(self.folder.config):
+            # A version is in FP8 already, but a multi-token layer that is not trained is not.
+            return "fp8" if self.settings.speculative_tokens else None
+        return self.settings.quantization
+
     def hand_over(self, follower: Follower) -> None:
         """Free the folder's weights, which vLLM and `follower` have loaded, and keep the cache up to date."""
         discard_weights(self.folder)
         self.cache.trim()
         if self.entry:
-            self._refresher = Refresher(self.cache, self.entry, follower)
+            self._refresher = Refresher(
+                self.cache, self.entry, follower, may_mix=is_address(self.settings.weights or "")
+            )
 
     def close(self) -> None:
         if self._refresher:
@@ -88,10 +99,6 @@ def _short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _lacks_base(offer: Offer) -> bool:
-    return bool(offer.settings.max_lora_rank) and not offer.base
-
-
 def _is_of_another_run(source: WeightSource, config: bytes, is_fp8: bool) -> bool:
     """A relay or a folder still has the last run's version, until a new trainer publishes its first."""
     if source.client.adapter:
@@ -112,9 +119,10 @@ class _Fetch:
         self._settings = settings
         self._cache = cache
         self._folder = folder
-        self._offers: OfferSource = open_offer(self._source)
+        self._offers: OfferSource = open_offer(self._source, settings.trainer)
         self._offer = Offer()
         self._threads = ThreadPoolExecutor(CONNECTIONS, "download")
+        self._closed = threading.Event()
 
     def run(self) -> FetchedModel:
         offer = self._offer = self._find_offer()
@@ -135,25 +143,16 @@ class _Fetch:
             entry = f"weights-{_short_digest(files.get(CONFIG, b'').hex())}-{_short_digest(self._source)}"
             files = self._link_version(entry, files)
         name = "".join(filter(str.isprintable, offer.name[:MAX_NAME_LENGTH])) or redact_text(self._source)
-        model = self._finish_folder(files)
-        if entry and fp8_block(model.config):
-            # A version is in FP8 already. Only a multi-token layer that is not trained has yet to be quantized.
-            quantization = "fp8" if self._settings.speculative_tokens else None
-            self._settings = self._settings.model_copy(update={"quantization": quantization})
-        return FetchedModel(name, model, self._settings, self._cache, entry)
+        return FetchedModel(name, self._finish_folder(files), self._settings, self._cache, entry)
 
     def close(self) -> None:
+        self._closed.set()
         self._offers.close()
         self._threads.shutdown(cancel_futures=True)
 
     def _find_offer(self) -> Offer:
-        """Return the source's offer. A sync folder usually lacks an adapter's base, which the trainer then offers."""
         offer = self._offers.get() or Offer()
-        if _lacks_base(offer) and self._settings.trainer:
-            self._offers.close()
-            self._offers = open_offer(self._settings.trainer)
-            offer = self._offers.get() or offer
-        if _lacks_base(offer):
+        if lacks_base(offer):
             raise UserError(
                 f"{self._source} has LoRA adapters but not their base. Give the server MODEL and --max-lora-rank, or "
                 "the trainer's own address as --trainer, or set weights.write_base on the trainer."
@@ -173,7 +172,7 @@ class _Fetch:
             return path.read_bytes()
 
     def _link_base(self, number: int, file: OfferedFile) -> None:
-        with self._cache.file(self._offers, file) as path:
+        with self._cache.file(self._offers, file, gives_up=self._closed.is_set) as path:
             link_or_copy(path, self._folder / f"model-{number}.safetensors")
 
     def _link_version(self, entry: str, offered: Mapping[str, bytes]) -> dict[str, bytes]:

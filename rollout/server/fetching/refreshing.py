@@ -25,13 +25,19 @@ CLOSING_SECONDS = 10
 
 
 class Refresher:
-    """Writes the follower's weights to the cache's entry `name` in a background thread, and once more at `close`."""
+    """Writes the follower's weights to the cache's entry `name` in a background thread, and once more at `close`.
 
-    def __init__(self, cache: Cache, name: str, follower: Follower) -> None:
+    A save is slow, so a pull or the deadline may come in the middle of it. `may_mix` says whether the source can
+    use the resulting mixture of versions. If it cannot, such a save is given up, and the earlier one stays.
+    """
+
+    def __init__(self, cache: Cache, name: str, follower: Follower, may_mix: bool) -> None:
+        self._may_mix = may_mix
         self._cache = cache
         self._name = name
         self._follower = follower
         self._has_warned = False
+        self._saved_loads = self._saved_bytes = self._saved_at = 0
         self._mark_saved()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="cache", daemon=True)
@@ -60,13 +66,24 @@ class Refresher:
         return versions >= DUE_VERSIONS or (versions > 0 and received > DUE_SHARE * self._size())
 
     def _save(self, deadline: float = math.inf) -> None:
-        weights = self._follower.weights
+        follower = self._follower
+        loads = follower.loads
+        weights = follower.weights
         if not weights or self._size() > self._cache.max_bytes:
             return
+
+        def may_go_on() -> bool:
+            return follower.is_copy_intact() and follower.loads == loads and time.monotonic() <= deadline
+
+        before = self._saved_loads, self._saved_bytes
         self._mark_saved()
         try:
-            with suppress(TimeoutError), self._cache.entry(self._name, wait=False) as folder:
-                SavedWeights(self._cache, folder).replace(weights, deadline)
+            with suppress(TimeoutError), self._cache.entry(self._name, gives_up=lambda: True) as folder:
+                saved = SavedWeights(self._cache, folder)
+                if self._may_mix:
+                    saved.replace(weights, deadline)
+                elif not saved.replace_at_once(weights, may_go_on):
+                    self._saved_loads, self._saved_bytes = before
         except UserError as error:
             if not self._has_warned:
                 log.warning("The weights cannot be saved, so the next start will download more. %s", error)

@@ -1,7 +1,7 @@
 """Keeps a copy of a source's weights in the cache, so that the next start downloads only what has changed since.
 
 The copy is only a starting point: a pull hashes what was read, and fetches whatever is wrong. So it may be stale,
-incomplete, damaged, or a mixture of versions.
+incomplete, damaged, or a mixture of versions. A sync folder's deltas apply only to one whole version, though.
 """
 
 import json
@@ -112,6 +112,23 @@ class SavedWeights:
             self._note(files[-1])
         self._remove_all_but(set(files))
         return files
+
+    def replace_at_once(self, tensors: Tensors, may_go_on: Callable[[], bool]) -> bool:
+        """Make the entry hold just `tensors`, if `may_go_on` is true after each shard. If not, change nothing.
+
+        Returns whether the entry was changed. This needs room on the disk for a second copy.
+        """
+        shards = {self._folder / f"{number}.staged": shard for number, shard in enumerate(_shards(tensors))}
+        try:
+            for file, shard in shards.items():
+                self._write(file, shard)
+                if not may_go_on():
+                    return False
+            self._remove_all_but({file.replace(file.with_suffix(".safetensors")) for file in shards})
+            return True
+        finally:
+            for file in shards:
+                file.unlink(missing_ok=True)
 
     @contextmanager
     def saving_progress(self, finished: Callable[[], Tensors]) -> Iterator[None]:

@@ -185,7 +185,7 @@ class Follower:
     async def sleeping(self) -> AsyncIterator[None]:
         """Put the engine to sleep. It discards its weights if the host copy can bring them back."""
         # Keep the weights if a request must finish on this version, since the next one overwrites the host copy.
-        async with self._engine.sleeping(lambda: self._is_copy_intact() and self._gate.block_locking()):
+        async with self._engine.sleeping(lambda: self.is_copy_intact() and self._gate.block_locking()):
             yield
         self._may_restore.set()
 
@@ -195,14 +195,14 @@ class Follower:
             await self._may_restore.wait()
             self._may_restore.clear()
             if self._copy and self._engine.needs_weights:
-                await self._engine.restore(WorkerUpdate(self._copy, None).message, self._is_copy_intact)
+                await self._engine.restore(WorkerUpdate(self._copy, None).message, self.is_copy_intact)
                 self._allow_locking_if_awake()
 
     def _allow_locking_if_awake(self) -> None:
         if not self._engine.needs_weights:
             self._gate.allow_locking()
 
-    def _is_copy_intact(self) -> bool:
+    def is_copy_intact(self) -> bool:
         """Return whether the host copy holds the version being served. A pull may write to it once any bytes arrive."""
         return self._copy_is_served and self._client_progress() == self._progress
 

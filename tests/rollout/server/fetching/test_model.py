@@ -22,7 +22,7 @@ from bridge.hf.fp8 import config_for, in_fp8
 from bridge.hf.model_folder import ModelFolder, read_companions
 from bridge.hf.tensors import as_lazy, read_all
 from bridge.net.rpc import Server
-from bridge.offer.cache import RESERVED_BYTES
+from bridge.offer.cache import RESERVED_BYTES, Cache, entry_of
 from bridge.offer.folder import FolderOffer
 from bridge.offer.local import LocalOffer
 from bridge.offer.service import OfferService
@@ -328,6 +328,56 @@ def test_a_restart_reads_only_deltas_from_a_folder_that_has_them(tiny, start, tm
         assert saved_in(tmp_path / "cache") == bits(source.state)[1]
 
 
+@pytest.mark.parametrize("interruption", [None, "the deadline", "a version"])
+def test_a_folders_follower_saves_one_whole_version_or_nothing(tiny, start, tmp_path, monkeypatch, interruption):
+    monkeypatch.setattr(saved_weights, "SHARD_BYTES", 2**15)
+    source, url = Source(tiny()), str(tmp_path / "sync")
+    publisher = FolderPublisher(url, 5, source.config, source.files, whole_every=10)
+    write, versions = saved_weights._write_safetensors, []
+
+    def publish():
+        publisher.publish(Version("run", len(versions)), source.state["weights"])
+        publisher.wait()
+        versions.append(bits(source.state)[1])
+        source.step()
+
+    def interrupted_write(file, tensors):
+        monkeypatch.setattr(saved_weights, "_write_safetensors", write)
+        write(file, tensors)
+        if interruption == "the deadline":
+            time.sleep(refreshing.CLOSING_SECONDS)
+        elif interruption == "a version":
+            publish()
+            until(lambda: gate.version.number == 2)
+
+    with FolderOffer(url).writing(source.offer):
+        publish()
+    with start(url) as fetched, following(fetched) as (_, gate):
+        publish()
+        until(lambda: gate.version.number == 1 and fetched._refresher._follower.is_copy_intact())
+        monkeypatch.setattr(refreshing, "CLOSING_SECONDS", 0.2 if interruption == "the deadline" else 600)
+        monkeypatch.setattr(saved_weights, "_write_safetensors", interrupted_write)
+        fetched.close()
+        assert saved_in(tmp_path / "cache") == versions[0 if interruption else 1]
+        assert {file.suffix for file in (tmp_path / "cache").glob("weights-*/*")} == {".safetensors"}
+        monkeypatch.setattr(refreshing, "CLOSING_SECONDS", 600)
+    assert saved_in(tmp_path / "cache") == versions[-1]
+
+
+def test_a_server_that_waits_for_anothers_download_can_be_stopped(tiny, start, tmp_path, monkeypatch):
+    class Interrupted(ThreadPoolExecutor):
+        def map(self, function, *inputs):
+            until(self.submit(function, *(each[0] for each in inputs)).running)
+            raise KeyboardInterrupt  # As the main thread does on a signal, while it waits for the downloads.
+
+    source = Source(tiny(), max_lora_rank=4)
+    monkeypatch.setattr(fetching, "ThreadPoolExecutor", Interrupted)
+    with source.listening() as address, Cache(str(tmp_path / "cache")).entry(entry_of(source.get().base[0])):
+        with pytest.raises(KeyboardInterrupt), start(address):
+            pass
+        assert source.take_count() == sum(map(len, source.files.values()))
+
+
 def test_an_adapters_base_has_the_trainers_digest_and_is_downloaded_once(start, tmp_path):
     path = models.write_model(tmp_path / "sharded", max_shard_size="100kB")
     source = Source(path, max_lora_rank=4)
@@ -350,6 +400,15 @@ def test_the_base_that_a_folder_lacks_comes_from_the_trainer(tiny, start, tmp_pa
             for trainer in (None, without_offer.address):
                 with pytest.raises(UserError, match=r"weights\.write_base"), start(url, trainer=trainer):
                     pass
+
+
+@pytest.mark.slow
+def test_a_relay_takes_the_base_that_its_folder_lacks_from_the_trainer(tiny, start, tmp_path):
+    source, url, address = Source(tiny(), max_lora_rank=4), str(tmp_path / "sync"), free_address()
+    with FolderOffer(url).writing(LocalOffer("policy", source.get().settings, source.files)), source.listening() as at:
+        flags = "--listen", address, "--trainer", at
+        with Command(tmp_path / "log", "relay", url, *flags, XDG_CACHE_HOME=str(tmp_path)), start(address) as fetched:
+            source.assert_is_the_model_of(fetched)
 
 
 def test_the_downloaded_version_is_not_in_memory_while_vllm_starts(tiny, start, monkeypatch):
@@ -447,7 +506,8 @@ def test_a_version_in_fp8_is_not_quantized_again(tiny, start, variant):
     source = Source(tiny(variant), fp8=True)
     with source.listening() as address, start(address) as fetched:
         source.assert_is_the_model_of(fetched)
-        assert fetched.settings.quantization is None
+        assert fetched.quantization is None
+        assert fetched.settings.quantization == "fp8"  # Servers of two phases pair only if they agree on this.
         source.take_count()
         with following(fetched) as (engine, _):
             assert (source.take_count(), engine.load.called) == (0, False)
