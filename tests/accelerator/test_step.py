@@ -111,6 +111,14 @@ def test_the_steps_gradient_is_that_of_plain_attention_in_float32(build, model):
     assert_close(on_host(policy_gradient(trainer, make_samples(model)).gradient), exact, 0.05)
 
 
+@pytest.mark.matrix
+@pytest.mark.skipif(jax.device_count() < 2, reason="A pipeline needs two devices")
+def test_two_pipeline_stages_in_bfloat16_give_the_float32_gradient(build):
+    with jax.default_matmul_precision("highest"):
+        exact = on_host(policy_gradient(build(compute="float32"), make_samples()).gradient)
+    assert_close(policy_gradient(build(mesh={"pipeline": 2, "fsdp": 1}), make_samples()).gradient, exact, 0.05)
+
+
 @pytest.fixture(scope="module")
 def offloaded(build):
     """A trainer with its optimizer in host memory, after one step."""

@@ -57,7 +57,7 @@ class Pipeline:
                 return stage.run(batches, before, after)
             return stage.run(function, options, batches, before)
 
-        return self._from_last_stage(self._in_each_stage(work))
+        return self._through_stages(work)
 
     def add_gradient(
         self, gradient: Params, loss: Loss, loss_inputs: Mapping[str, np.ndarray], batches: Iterable[Microbatch]
@@ -75,7 +75,7 @@ class Pipeline:
             gradient.update({self._model.key(stage.model, name): array for name, array in own.items()})
             return results
 
-        results = self._from_last_stage(self._in_each_stage(work))
+        results = self._through_stages(work)
         if self._copies.whole:
             self._add_heads_gradient(gradient)
         return [MicrobatchTerms(*terms) for terms in results]
@@ -164,7 +164,10 @@ class Pipeline:
                 raise error
         return jobs[-1].result()
 
-    def _from_last_stage(self, results: Any) -> list[Any]:
-        if self._spans_hosts:
-            results = lockstep.share_result(results, self.last.mesh.devices.flat[0].process_index)
-        return list(results)
+    def _through_stages(self, work: Callable[[Stage, Border | None, Any], Any]) -> list[Any]:
+        """Run `_in_each_stage`, and return the last stage's results on every host."""
+        if not self._spans_hosts:
+            return list(self._in_each_stage(work))
+        with lockstep.unrecoverable():
+            results = self._in_each_stage(work)
+            return list(lockstep.share_result(results, self.last.mesh.devices.flat[0].process_index))

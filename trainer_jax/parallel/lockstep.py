@@ -48,6 +48,7 @@ class _State:
     calls: int = 0
     is_in_call: bool = False
     is_intact: bool = True
+    is_recoverable: bool = False
 
 
 _state = _State()
@@ -93,6 +94,17 @@ def on_every_host(*, recoverable: bool) -> Callable[[Callable[P, R]], Callable[P
     return mark
 
 
+@contextmanager
+def unrecoverable() -> Iterator[None]:
+    """Within a call, mark a block in which the hosts run different programs.
+
+    There they may all fail in the same way and still leave a collective unmatched, behind which any other would hang.
+    """
+    before, _state.is_recoverable = _state.is_recoverable, False
+    yield
+    _state.is_recoverable = before
+
+
 def follow() -> None:
     """Run process 0's calls until it calls `release`. Every process but process 0 spends its life here."""
     while call := _receive():
@@ -125,10 +137,11 @@ def _in_call(recoverable: bool) -> Iterator[None]:
     _state.calls += 1
     _state.is_in_call = True
     _state.is_intact = False
+    _state.is_recoverable = recoverable
     try:
         yield
     except Exception as error:
-        _state.is_intact = recoverable and _failed_everywhere(f"{_state.calls}-{type(error).__name__}")
+        _state.is_intact = _state.is_recoverable and _failed_everywhere(f"{_state.calls}-{type(error).__name__}")
         raise
     else:
         _state.is_intact = True
