@@ -19,15 +19,18 @@ from bridge.errors import UserError
 from bridge.models.architecture import read_architecture
 from bridge.models.layer_kind import AttentionSpec
 from tests.support.algorithm_formulas import assert_same
+from tests.support.cudnn import pretend_to_have_an_h100
 from tests.support.gradients import policy_gradient
 from tests.support.tiers import repeat
 from trainer_jax.kernels.attention import Row, attention_for, blockwise
 from trainer_jax.kernels.choice.trial import TOLERANCE
+from trainer_jax.kernels.gpu.cudnn import cudnn
 from trainer_jax.kernels.gpu.flash import Tiling, flash, visits
 from trainer_jax.kernels.selection import AttentionTrial, choose_attention, kernels_for
 from trainer_jax.kernels.tiled import BLOCK, TILED
 from trainer_jax.kernels.tpu.flash import tpu_flash
 from trainer_jax.kernels.tpu.splash import splash
+from trainer_jax.model.scans import REMAT
 from trainer_jax.packing import Item, pack
 from trainer_jax.parallel.mesh import MeshShape
 from trainer_jax.parallel.sharding import arrange
@@ -274,6 +277,35 @@ def test_each_platforms_kernel_lowers_for_it_on_a_mesh(platform, target):
     gradient = jax.grad(lambda ends, *inputs: attention_for(LARGE, ends, ends, mesh, kernel)(*inputs).sum(), (1, 2, 3))
     traced = jax.jit(gradient).trace(jax.ShapeDtypeStruct((2, 4096), "int32"), *inputs)
     assert traced.lower(lowering_platforms=(platform,)).as_text().count(target) == 3
+
+
+def live_kernel_calls(operation):
+    """JAX leaves a Pallas call in the program even if nothing uses its results. XLA removes it."""
+    if operation.name == "stablehlo.custom_call":
+        has_effect = "has_side_effect" in operation.attributes and operation.attributes["has_side_effect"].value
+        is_live = has_effect or any(list(result.uses) for result in operation.results)
+        return is_live and any(name in operation.attributes["call_target_name"].value for name in ("triton", "cudnn"))
+    inner = (each.operation for region in operation.regions for block in region for each in block)
+    return sum(map(live_kernel_calls, inner))
+
+
+@pytest.mark.parametrize("name", ["flash", "cuDNN"])
+def test_keeping_attentions_output_spares_the_backward_pass_a_gpus_forward_kernel(monkeypatch, name):
+    pretend_to_have_an_h100(monkeypatch)
+    kernel = kernels_for("gpu")[0] if name == "flash" else cudnn()
+    inputs = [jax.ShapeDtypeStruct((1, 512, heads, 128), "bfloat16") for heads in (16, 8, 8)]
+
+    def total(ends, *inputs):
+        return (attention_for(LARGE, ends, ends, mesh_of(), kernel)(*inputs) ** 2).sum()
+
+    def calls(function):
+        traced = jax.jit(function).trace(jax.ShapeDtypeStruct((1, 512), "int32"), *inputs)
+        return live_kernel_calls(traced.lower(lowering_platforms=("cuda",)).compiler_ir().operation)
+
+    def both_passes(remat):
+        return jax.value_and_grad(jax.checkpoint(total, policy=REMAT[remat]), (1, 2, 3))
+
+    assert calls(both_passes("attention")) == calls(jax.value_and_grad(total, (1, 2, 3))) < calls(both_passes("full"))
 
 
 def test_flash_lowers_for_a_gpu_with_a_window_sinks_and_wide_heads():

@@ -57,6 +57,7 @@ def test_a_candidate_whose_timed_results_are_not_finite_loses(monkeypatch):
     monkeypatch.setattr(choosing, "TIE", 1e12)  # Any two finite times tie, and then the earlier candidate wins.
     monkeypatch.setattr(ScriptedTrial, "workload", lambda _, candidate: lambda: [results[candidate.name]])
     assert choose(replace(TRIAL, names=("fast", "slow"))).kernel.name == "slow"
+    assert choose(replace(TRIAL, names=("fast",))) == (None, ["fast gives values that are not finite"])
 
 
 def test_a_later_start_checks_only_the_cached_choice(seconds):

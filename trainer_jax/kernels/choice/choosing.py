@@ -88,23 +88,23 @@ def seconds_for(trial: Trial[Candidate], candidate: Candidate) -> float:
     return min(rounds)
 
 
-def _seconds(trial: Trial[Candidate], candidate: Candidate) -> float:
-    """Return the slowest host's time. A candidate that cannot be timed ranks last."""
+def _seconds(trial: Trial[Candidate], candidate: Candidate) -> float | None:
+    """Return the slowest host's time, or None if the results are not finite. One that cannot be timed ranks last."""
+    seconds: float | None
     try:
         seconds = seconds_for(trial, candidate)
+    except FloatingPointError:
+        seconds = None
     except Exception as error:  # The workload may need more memory than this run's rows will.
         log.info("%s could not be timed: %.300s", candidate.name, error)
         seconds = math.inf
-    return float(max(hosts.gather(seconds)))
+    on_each_host = hosts.gather(seconds)
+    return None if None in on_each_host else float(max(on_each_host))
 
 
-def _fastest(trial: Trial[Candidate], passed: list[Candidate]) -> Candidate:
-    if len(passed) == 1:
-        return passed[0]
-    times = [_seconds(trial, candidate) for candidate in passed]
-    listed = (f"{candidate.name} {1e3 * seconds:.3g} ms" for candidate, seconds in zip(passed, times, strict=True))
-    log.info("Times for %s: %s.", trial.job, ", ".join(listed))
-    return next(candidate for candidate, seconds in zip(passed, times, strict=True) if seconds <= TIE * min(times))
+def _fastest(job: str, times: dict[str, float]) -> str:
+    log.info("Times for %s: %s.", job, ", ".join(f"{name} {1e3 * seconds:.3g} ms" for name, seconds in times.items()))
+    return next(name for name, seconds in times.items() if seconds <= TIE * min(times.values()))
 
 
 def choose(
@@ -142,13 +142,20 @@ def choose(
 
     if candidates:
         log.info("Checking and timing the kernels for %s.", trial.job)
-    preferred = [candidate for candidate in candidates.values() if not trial.is_last_resort(candidate)]
-    passed = [candidate for candidate in preferred if passes(candidate.name)]
-    passed = passed or [candidate for candidate in candidates.values() if passes(candidate.name)]
+    times: dict[str, float] = {}
+    preferred = [name for name, candidate in candidates.items() if not trial.is_last_resort(candidate)]
+    for names in (preferred, [name for name in candidates if name not in preferred]):
+        for name in filter(passes, names):
+            if (seconds := _seconds(trial, candidates[name])) is None:
+                problems[name] = f"{name} gives values that are not finite"
+            else:
+                times[name] = seconds
+        if times:
+            break
     rejections = [problem for problem in problems.values() if problem]
-    if not passed:
+    if not times:
         return Choice(None, rejections)
-    best = _fastest(trial, passed)
+    best = candidates[_fastest(trial.job, times)]
     log.info("Using %s for %s.%s", best.name, trial.job, "".join(f" Rejected: {each}." for each in rejections))
     if file:
         _write(file, best.name)
