@@ -1,5 +1,6 @@
 """Tandem's side of a benchmark: the real `Trainer`, on one device and random weights."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from benchmarks.stages import Report, Setup
 from benchmarks.timing import GIB, time_step
 from bridge.checkpoint.format import Checkpoint
 from bridge.hf.model_folder import ModelFolder
+from tandem.launch.gpu_shares import lone_trainer_environment
 from trainer_jax.engine.planning import DeviceOptions
 from trainer_jax.kernels.attention import Kernel
 from trainer_jax.model.precision import Precision
@@ -35,6 +37,11 @@ def make_trainer(
     return Trainer(ModelFolder(folder), recipe, resume_from)
 
 
+def take_lone_share() -> None:
+    """Take as much of a GPU as `tandem train` would. JAX reads this when it first uses a device."""
+    os.environ.update(lone_trainer_environment(os.environ))
+
+
 def kernel_name(trainer: Trainer) -> str:
     kernel = trainer.plan.runtime.kernel
     return kernel.name if kernel else "plain attention"
@@ -54,6 +61,7 @@ def make_step(trainer: Trainer, groups: list[workloads.Group], vocabulary: int) 
 
 def measure(report: Report, setup: Setup, rows: Sequence[str], rounds: int = 3, **settings: Any) -> None:
     """Time the step on each of the workloads `rows`. Each peak of memory includes the earlier workloads."""
+    take_lone_share()
     trainer = make_trainer(random_model(setup.config, setup.scratch), **settings)
     report({"attention": kernel_name(trainer), "tokens_per_microbatch": trainer.plan.budget.width()})
     for row in rows:

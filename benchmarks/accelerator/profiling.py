@@ -12,7 +12,7 @@ import jax
 from benchmarks import workloads
 from benchmarks.random_model import random_model
 from benchmarks.stages import Report, Setup
-from benchmarks.tandem_step import make_step, make_trainer
+from benchmarks.tandem_step import make_step, make_trainer, take_lone_share
 
 TOP, NAME_LENGTH = 20, 80
 # Except on a GPU, these operations have their own events, which would count the operations inside them twice.
@@ -34,6 +34,7 @@ def kernel_events(profile: Any, platform: str) -> Iterator[Any]:
 
 
 def measure(report: Report, setup: Setup) -> None:
+    take_lone_share()
     trainer = make_trainer(random_model(setup.config, setup.scratch))
     step = make_step(trainer, workloads.ROWS["uneven"](setup.scale), setup.config["vocab_size"])
     for _ in range(2):  # Warm up, so that the profile has no compilation.

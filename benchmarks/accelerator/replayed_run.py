@@ -26,6 +26,8 @@ from benchmarks.stages import ROOT
 from bridge import WEIGHTS_SEQ_NO, WeightClient
 from bridge.hf.model_folder import ModelFolder
 from rollout.sample import Sample
+from tandem.launch.gpu_shares import JAX_SHARE, OLD_JAX_SHARE
+from trainer_jax.engine.memory import GPU_SHARE
 
 Weights = dict[str, np.ndarray]
 
@@ -117,7 +119,9 @@ def _environment(folder: Path) -> dict[str, str]:
         metadata.parent.mkdir()
         metadata.write_text(f"Metadata-Version: 2.1\nName: tandem-rl\nVersion: {version}\n")
         path.append(str(folder))
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    # With no share given, the trainer would leave no room for the reference model.
+    share = {} if OLD_JAX_SHARE in os.environ else {JAX_SHARE: str(GPU_SHARE)}
+    return share | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
 @contextmanager
