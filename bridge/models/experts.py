@@ -14,8 +14,10 @@ GROUPED_TILES = (1.1, 0.2)
 # A round of an all-to-all has room for this many times the tokens that a device sends to another under an even load.
 ROUND_CAPACITY = 1.5
 # For each platform: how many of the smallest tiles an expert fills under an even load, and how many sizes there are.
-# A GPU needs large products to be busy, so most experts get a single tile there.
-TILES = {"gpu": (6, 8), "cpu": (4, 1)}
+# Large products are faster, so most experts get a single tile.
+TILES = {"gpu": (6, 8), "cpu": (8, 10)}
+# With fewer pairs than this, a CPU would take longer to compile all those sizes than they save, so it has one.
+FEW_PAIRS, TILES_FOR_FEW = 8192, (4, 1)
 # The activation of gpt-oss's experts is `g * sigmoid(SWIGLU_ALPHA * g) * (u + 1)`. The gate `g` is at most
 # `SWIGLU_LIMIT`, and the up projection `u` lies within that limit on both sides. vLLM's kernels take no other values.
 SWIGLU_ALPHA = 1.702
@@ -43,7 +45,7 @@ def tile_sizes(pairs: int, experts: int, platform: str) -> range:
 
     Padding takes half of the smallest size for each expert, on average. Each size is compiled separately.
     """
-    parts, sizes = TILES[platform]
+    parts, sizes = TILES_FOR_FEW if platform == "cpu" and pairs < FEW_PAIRS else TILES[platform]
     step = math.ceil(pairs / experts / parts / 32) * 32
     return range(step, (sizes + 1) * step, step)
 
@@ -169,7 +171,7 @@ class Experts(LayerKind, frozen=True):
         if work.ragged_products:
             rows, experts_in_tile = grouped_tile_sizes(pairs, received * self.per_token)[0], experts
         else:
-            rows, experts_in_tile = tile_sizes(pairs, experts, "gpu")[-1], 1  # A CPU's tiles are smaller.
+            rows, experts_in_tile = tile_sizes(pairs, experts, "gpu")[-1], 1  # A CPU's are about as large.
         # Each activation has a gradient too. The outputs themselves are not computed again.
         activations = rows * (3 * work.hidden_size + 6 * size)
         weights = 3 * experts * size * work.hidden_size

@@ -113,12 +113,13 @@ def test_what_a_ragged_product_leaves_past_its_last_group_reaches_no_result(monk
 
 
 @pytest.mark.parametrize(("spread", "padding"), [(0, 0.04), (0.1, 0.1), (1, 0.1), (3, 1 / 6)])
-def test_a_gpus_tiles_hold_each_pair_once_and_pad_by_about_a_tenth(spread, padding):
+@pytest.mark.parametrize("platform", ["gpu", "cpu"])
+def test_the_tiles_hold_each_pair_once_and_pad_by_about_a_tenth(platform, spread, padding):
     """Qwen3-30B-A3B's 128 experts have the pairs of 65,536 tokens. At the widest spread, most are almost idle."""
     odds = np.random.default_rng(0).lognormal(0, spread, 128)
     ends = (odds / odds.sum() * 8 * 65536).astype(int).cumsum()
     computed, rows = np.zeros(ends[-1], int), 0
-    for tiles in by_expert("gpu", Load(jnp.asarray(ends), 8 * 65536, 8 * 65536)):
+    for tiles in by_expert(platform, Load(jnp.asarray(ends), 8 * 65536, 8 * 65536)):
         for start, expert in np.array([tiles.starts, tiles.first_experts]).T[: int(tiles.used)]:
             assert start >= (ends[expert - 1] if expert else 0)
             computed[start : min(start + tiles.rows, ends[expert])] += 1
