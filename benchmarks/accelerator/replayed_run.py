@@ -119,14 +119,15 @@ def _environment(folder: Path) -> dict[str, str]:
         metadata.parent.mkdir()
         metadata.write_text(f"Metadata-Version: 2.1\nName: tandem-rl\nVersion: {version}\n")
         path.append(str(folder))
-    # With no share given, the trainer would leave no room for the reference model.
-    share = {} if OLD_JAX_SHARE in os.environ else {JAX_SHARE: str(GPU_SHARE)}
-    return share | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
 @contextmanager
-def replayed_run(model: Path, scratch: Path, steps: int, learning_rate: float) -> Iterator[ReplayedRun]:
-    """Start a trainer on one device that takes `steps` steps."""
+def replayed_run(
+    model: Path, scratch: Path, steps: int, learning_rate: float, shares_gpu: bool = False
+) -> Iterator[ReplayedRun]:
+    """Start a trainer on one device that takes `steps` steps. If it `shares_gpu`, it leaves a quarter of that free."""
+    share = {JAX_SHARE: str(GPU_SHARE)} if shares_gpu and OLD_JAX_SHARE not in os.environ else {}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     config = {"run_dir": "run", "model": {"path": str(model)}, "weights": {"listen": address}}
@@ -138,7 +139,7 @@ def replayed_run(model: Path, scratch: Path, steps: int, learning_rate: float) -
         for step in range(1, steps + 2):
             os.mkfifo(folder / "steps" / f"{step}.jsonl")
         command = [sys.executable, "-m", "tandem", "train", str(folder / "config.toml"), f"--replay={folder / 'steps'}"]
-        with subprocess.Popen(command, env=_environment(folder)) as process, WeightClient(address) as client:
+        with subprocess.Popen(command, env=share | _environment(folder)) as process, WeightClient(address) as client:
             try:
                 yield ReplayedRun(folder, process, client)
             finally:

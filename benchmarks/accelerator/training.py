@@ -62,7 +62,7 @@ def check_logprobs(report: Report, setup: Setup, steps: int = 3) -> None:
     """
     folder, samples = random_model(setup.config, setup.scratch), _samples(setup)
     on_cpu = setup.earlier.get("device", {}).get("platform") == "cpu"
-    with replayed_run(folder, setup.scratch, steps, learning_rate=1e-4) as run:
+    with replayed_run(folder, setup.scratch, steps, learning_rate=1e-4, shares_gpu=True) as run:
         reference = Reference(folder)
         run.pull()
         for step in range(1, steps + 1):
