@@ -103,7 +103,11 @@ def test_a_server_that_joins_behind_gets_no_work_until_it_has_the_version(fleet)
 
 def test_a_server_that_reports_an_unpublished_version_takes_no_work_from_the_others(fleet):
     ahead, current = fleet.join(1000), fleet.join(5)
-    fleet.ask(8).result(60)
+    fleet.pool.router.newest = Version("this", 6)
+    asked = fleet.ask(8, version=6)
+    until(lambda: len(ahead.prompts) >= 4)
+    current.hold(6)
+    asked.result(60)
     assert (len(ahead.prompts), len(current.prompts)) == (4, 4)
 
 

@@ -84,6 +84,7 @@ except Exception as error:
     (folder / index).write_bytes(pickle.dumps((type(error).__name__, lockstep.is_intact())))
 while not all((folder / each).exists() for each in "01"):
     time.sleep(0.05)
+time.sleep(0 if hosts.index() else 2)  # JAX ends a process whose coordinator has gone.
 os._exit(0)
 """
 
