@@ -157,8 +157,8 @@ class RelaySettings(Section):
     """The HOST:PORT address at which servers reach the relay."""
 
     trainer: Address | None = None
-    """The HOST:PORT of the trainer, or of another relay, from which the relay's servers get their work. If unset,
-    SOURCE, unless that is a sync folder."""
+    """The HOST:PORT of the trainer, or of another relay, from which the relay's servers get their work, and a LoRA
+    base that SOURCE lacks. If unset, SOURCE, unless that is a sync folder."""
 
     insecure: bool = False
     """Allow listening beyond loopback without a token in TANDEM_TOKEN."""

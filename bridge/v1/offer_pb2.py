@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62ridge/v1/offer.proto\x12\tbridge.v1\"\x11\n\x0fGetOfferRequest\"\x90\x01\n\x05Offer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.bridge.v1.OfferedSettings\x12%\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x16.bridge.v1.OfferedFile\x12$\n\x04\x62\x61se\x18\x04 \x03(\x0b\x32\x16.bridge.v1.OfferedFile\"\xc1\x01\n\x0fOfferedSettings\x12\x15\n\rmax_lora_rank\x18\x01 \x01(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x0b\n\x03\x66p8\x18\x03 \x01(\x08\x12\x0f\n\x07\x66loat32\x18\x04 \x01(\x08\x12\x1a\n\x12report_kept_tokens\x18\x05 \x01(\x08\x12\x1b\n\x13omit_routed_experts\x18\x06 \x01(\x08\x12\r\n\x05\x64rain\x18\x07 \x01(\x08\x12\x1a\n\x12speculative_tokens\x18\x08 \x01(\r\"9\n\x0bOfferedFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"1\n\x0fReadFileRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x8f\x01\n\x0cOfferService\x12\x38\n\x08GetOffer\x12\x1a.bridge.v1.GetOfferRequest\x1a\x10.bridge.v1.Offer\x12\x45\n\x08ReadFile\x12\x1a.bridge.v1.ReadFileRequest\x1a\x1b.bridge.v1.ReadFileResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62ridge/v1/offer.proto\x12\tbridge.v1\"\x11\n\x0fGetOfferRequest\"\x90\x01\n\x05Offer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.bridge.v1.OfferedSettings\x12%\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x16.bridge.v1.OfferedFile\x12$\n\x04\x62\x61se\x18\x04 \x03(\x0b\x32\x16.bridge.v1.OfferedFile\"\xd8\x01\n\x0fOfferedSettings\x12\x15\n\rmax_lora_rank\x18\x01 \x01(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x0b\n\x03\x66p8\x18\x03 \x01(\x08\x12\x0f\n\x07\x66loat32\x18\x04 \x01(\x08\x12\x1a\n\x12report_kept_tokens\x18\x05 \x01(\x08\x12\x1b\n\x13omit_routed_experts\x18\x06 \x01(\x08\x12\r\n\x05\x64rain\x18\x07 \x01(\x08\x12\x1a\n\x12speculative_tokens\x18\x08 \x01(\r\x12\x15\n\rleast_context\x18\t \x01(\r\"9\n\x0bOfferedFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"1\n\x0fReadFileRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x8f\x01\n\x0cOfferService\x12\x38\n\x08GetOffer\x12\x1a.bridge.v1.GetOfferRequest\x1a\x10.bridge.v1.Offer\x12\x45\n\x08ReadFile\x12\x1a.bridge.v1.ReadFileRequest\x1a\x1b.bridge.v1.ReadFileResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OFFER']._serialized_start=56
   _globals['_OFFER']._serialized_end=200
   _globals['_OFFEREDSETTINGS']._serialized_start=203
-  _globals['_OFFEREDSETTINGS']._serialized_end=396
-  _globals['_OFFEREDFILE']._serialized_start=398
-  _globals['_OFFEREDFILE']._serialized_end=455
-  _globals['_READFILEREQUEST']._serialized_start=457
-  _globals['_READFILEREQUEST']._serialized_end=506
-  _globals['_READFILERESPONSE']._serialized_start=508
-  _globals['_READFILERESPONSE']._serialized_end=540
-  _globals['_OFFERSERVICE']._serialized_start=543
-  _globals['_OFFERSERVICE']._serialized_end=686
+  _globals['_OFFEREDSETTINGS']._serialized_end=419
+  _globals['_OFFEREDFILE']._serialized_start=421
+  _globals['_OFFEREDFILE']._serialized_end=478
+  _globals['_READFILEREQUEST']._serialized_start=480
+  _globals['_READFILEREQUEST']._serialized_end=529
+  _globals['_READFILERESPONSE']._serialized_start=531
+  _globals['_READFILERESPONSE']._serialized_end=563
+  _globals['_OFFERSERVICE']._serialized_start=566
+  _globals['_OFFERSERVICE']._serialized_end=709
 # @@protoc_insertion_point(module_scope)

@@ -89,6 +89,7 @@ class OfferedSettings(_message.Message):
     OMIT_ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     SPECULATIVE_TOKENS_FIELD_NUMBER: _builtins.int
+    LEAST_CONTEXT_FIELD_NUMBER: _builtins.int
     max_lora_rank: _builtins.int
     """Versions are LoRA adapters of up to this rank."""
     max_model_len: _builtins.int
@@ -105,6 +106,8 @@ class OfferedSettings(_message.Message):
     """Finish running requests before each swap."""
     speculative_tokens: _builtins.int
     """How many tokens the multi-token layer drafts, on a server that has a GPU."""
+    least_context: _builtins.int
+    """The run's longest sample. A server whose memory holds only a shorter context does not start."""
     def __init__(
         self,
         *,
@@ -116,10 +119,11 @@ class OfferedSettings(_message.Message):
         omit_routed_experts: _builtins.bool = ...,
         drain: _builtins.bool = ...,
         speculative_tokens: _builtins.int = ...,
+        least_context: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "float32", b"float32", "fp8", b"fp8", "max_lora_rank", b"max_lora_rank", "max_model_len", b"max_model_len", "omit_routed_experts", b"omit_routed_experts", "report_kept_tokens", b"report_kept_tokens", "speculative_tokens", b"speculative_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "float32", b"float32", "fp8", b"fp8", "least_context", b"least_context", "max_lora_rank", b"max_lora_rank", "max_model_len", b"max_model_len", "omit_routed_experts", b"omit_routed_experts", "report_kept_tokens", b"report_kept_tokens", "speculative_tokens", b"speculative_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,7 +53,7 @@ class OfferServiceServicer:
 
     def GetOffer(self, request, context):
         """The first call may take as long as the source needs to read its base from disk.
-        UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source.
+        UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source, or the trainer that has the base.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,7 @@ class OfferServiceStub:
     def __new__(cls, channel: _aio.Channel) -> OfferServiceAsyncStub: ...
     GetOffer: _grpc.UnaryUnaryMultiCallable[_offer_pb2.GetOfferRequest, _offer_pb2.Offer]
     """The first call may take as long as the source needs to read its base from disk.
-    UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source.
+    UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source, or the trainer that has the base.
     """
     ReadFile: _grpc.UnaryStreamMultiCallable[_offer_pb2.ReadFileRequest, _offer_pb2.ReadFileResponse]
     """Sends a file of the offer, from `offset` to its end. ABORTED: the offer has no such file, so ask for it again."""
@@ -47,7 +47,7 @@ class OfferServiceAsyncStub(OfferServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetOffer: _aio.UnaryUnaryMultiCallable[_offer_pb2.GetOfferRequest, _offer_pb2.Offer]  # type: ignore[assignment]
     """The first call may take as long as the source needs to read its base from disk.
-    UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source.
+    UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source, or the trainer that has the base.
     """
     ReadFile: _aio.UnaryStreamMultiCallable[_offer_pb2.ReadFileRequest, _offer_pb2.ReadFileResponse]  # type: ignore[assignment]
     """Sends a file of the offer, from `offset` to its end. ABORTED: the offer has no such file, so ask for it again."""
@@ -62,7 +62,7 @@ class OfferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_offer_pb2.Offer, _abc.Awaitable[_offer_pb2.Offer]]:
         """The first call may take as long as the source needs to read its base from disk.
-        UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source.
+        UNIMPLEMENTED: there is no offer. UNAVAILABLE: a relay cannot reach its own source, or the trainer that has the base.
         """
 
     @_abc_1.abstractmethod

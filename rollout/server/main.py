@@ -124,6 +124,8 @@ async def _serve(
         engine = await Engine.start(model.path, settings)
         stack.callback(engine.close)
         log.info("vLLM started in %.0f s.", time.monotonic() - began)
+        if fetched:
+            fetched.check_context(engine.context)
         gate = Gate(settings.drain)
         follower = None
         if settings.weights:

@@ -16,17 +16,12 @@ from tandem.inputs.model import CheckedModel
 
 
 def offered_settings(config: RunConfig, model_context: int) -> OfferedSettings:
-    """Return the settings of the run's own servers that depend on the run, and not on the machine.
-
-    A server is asked for the run's longest sample. Left to fit its own memory, a small GPU would cut responses short.
-    """
+    """Return the settings of the run's own servers that depend on the run, and not on the machine."""
     groups = [group for name, group in config.server_groups().items() if name not in config.models]
-    lengths = [group.max_model_len for group in groups if group.max_model_len]
-    if config.rollout.max_total_tokens:
-        lengths.append(min(config.rollout.max_total_tokens, model_context))
     return OfferedSettings(
         max_lora_rank=max(group.max_lora_rank for group in groups),
-        max_model_len=min(lengths, default=0),
+        max_model_len=min((group.max_model_len for group in groups if group.max_model_len), default=0),
+        least_context=min(config.rollout.max_total_tokens or 0, model_context),
         fp8=any(group.quantization for group in groups),
         float32=config.weights.dtype == "float32",
         report_kept_tokens=any(group.report_kept_tokens for group in groups),

@@ -50,6 +50,7 @@ def join_advice(config: RunConfig, registry: str, weights: str | None = None) ->
     where = " on this machine" if is_loopback(registry) else ""
     if config.rollout.publish_only:  # No server can join, so it must wait to be dialled.
         words += ["--listen", f"{'127.0.0.1' if is_loopback(registry) else '0.0.0.0'}:{SERVER_PORT}"]
+        words += [] if security.token() or is_loopback(registry) else ["--insecure"]
         where += " behind rollout.servers"
     elif (trainer := _for_others(config, registry)) != source:
         words += ["--trainer", trainer]
@@ -58,6 +59,8 @@ def join_advice(config: RunConfig, registry: str, weights: str | None = None) ->
     needs = [f"the same {security.TOKEN}"] if security.token() else []
     if security.uses_tls():
         needs.append(f"the trusted certificate in {security.CA}")
+        if config.rollout.publish_only:
+            needs.append(f"its own in {security.CERT} and {security.KEY}")
     given = f", with {' and '.join(needs)}," if needs else ""
     return f"To add a server{where}{given} run: {shlex.join(words)}"
 

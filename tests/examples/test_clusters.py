@@ -13,7 +13,6 @@ import yaml
 
 from bridge.net.rpc import split_address
 from bridge.settings import RelaySettings
-from rollout.server.fetching.settings import with_offered
 from rollout.server.joining import choose_trainer, is_outbound
 from rollout.server.settings import ServeSettings
 from tandem.cli import parse
@@ -54,9 +53,9 @@ def settings_of(words, trainer_config=None):
     if args.command == "relay":
         return validate(RelaySettings, flags)
     settings, config = validate(ServeSettings, flags), trainer_config or load_config(CONFIG, {})
-    running = settings if args.MODEL else with_offered(settings, offered_settings(config, model_context=2**20))
+    length = settings.max_model_len if args.MODEL else offered_settings(config, model_context=2**20).least_context
     assert args.MODEL in (None, config.model.path)
-    assert running.max_model_len == config.rollout.max_total_tokens
+    assert length == config.rollout.max_total_tokens
     return settings
 
 

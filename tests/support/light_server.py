@@ -20,6 +20,7 @@ TOKEN_SECONDS = 0.01
 class Engine:
     responds, is_live, rounds_float32, needs_weights = True, True, False, False
     is_aborted = False
+    context = 2**20
 
     def __init__(self):
         self.version, self.asleep, self._awake = NO_VERSION, False, asyncio.Lock()

@@ -130,10 +130,15 @@ class Engine:
         salted = {**prompt, "cache_salt": f"{self._load_count}:{prompt.get('cache_salt') or ''}"}
         return self.llm.generate(salted, params, request_id, **options | {"lora_request": self._adapter})
 
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its response together."""
+        return self.llm.model_config.max_model_len
+
     async def generate(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.GenerateResponse, None]:
         """Stream the replies to a request. Raises `UserError` if the request is invalid."""
         tokens = list(request.tokens)
-        context = self.llm.model_config.max_model_len
+        context = self.context
         if not 0 < len(tokens) < context:
             kind = ContextExceeded if tokens else UserError
             raise kind(f"The prompt has {len(tokens)} tokens, and max_model_len allows 1 to {context - 1}.")
@@ -193,7 +198,7 @@ class Engine:
 
     async def score(self, tokens: list[int], start: int) -> wire.ScoreResponse:
         """Return the logprobs of `tokens[start:]` at temperature 1. Raises `UserError` if the request is invalid."""
-        context = self.llm.model_config.max_model_len
+        context = self.context
         if not 0 < start < len(tokens) < context:
             raise UserError(f"Cannot score from {start} of {len(tokens)} tokens. max_model_len allows {context - 1}.")
         params = SamplingParams(

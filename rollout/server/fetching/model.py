@@ -50,7 +50,16 @@ class FetchedModel:
     cache: Cache
     entry: str | None
     """The cache's entry for the versions. It is None if the folder holds a base, which never changes."""
+    least_context: int
     _refresher: Refresher | None = None
+
+    def check_context(self, context: int) -> None:
+        """Raise `UserError` if the context that vLLM has fitted to its memory would cut the run's responses short."""
+        if self.settings.max_model_len is None and context < self.least_context:
+            raise UserError(
+                f"This server's memory holds a context of only {context} tokens, and the run's "
+                f"rollout.max_total_tokens is {self.least_context}. Use a larger GPU, or --tensor-parallel-size."
+            )
 
     @property
     def quantization(self) -> str | None:
@@ -143,7 +152,8 @@ class _Fetch:
             entry = f"weights-{_short_digest(files.get(CONFIG, b'').hex())}-{_short_digest(self._source)}"
             files = self._link_version(entry, files)
         name = "".join(filter(str.isprintable, offer.name[:MAX_NAME_LENGTH])) or redact_text(self._source)
-        return FetchedModel(name, self._finish_folder(files), self._settings, self._cache, entry)
+        model = self._finish_folder(files)
+        return FetchedModel(name, model, self._settings, self._cache, entry, offer.settings.least_context)
 
     def close(self) -> None:
         self._closed.set()

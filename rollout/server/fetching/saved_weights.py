@@ -99,6 +99,8 @@ class SavedWeights:
         self._cache = cache
         self._folder = folder
         self._stored = _newest_tensors(folder)
+        for left_by_a_kill in folder.glob("*.staged"):
+            left_by_a_kill.unlink()
 
     def replace(self, tensors: Tensors, deadline: float = math.inf) -> list[Path]:
         """Make the entry hold just `tensors`, and return its files. At the `deadline`, the rest stays as it was."""

@@ -41,13 +41,10 @@ def test_a_server_without_a_model_gets_the_settings_of_the_runs_own_servers(sect
     assert taken.model_dump(include=fields) == config.server_groups()["server"].model_dump(include=fields)
 
 
-@pytest.mark.parametrize(
-    ("max_total_tokens", "server", "expected"),
-    [(None, {}, None), (300, {}, 300), (5000, {}, 4096), (300, {"max_model_len": 200}, 200)],
-)
-def test_it_must_hold_the_runs_longest_sample(max_total_tokens, server, expected):
-    config = config_with(rollout={"max_total_tokens": max_total_tokens, "max_new_tokens": 8}, server=server)
-    assert with_offered(ServeSettings(), offered_settings(config, 4096)).max_model_len == expected
+@pytest.mark.parametrize(("max_total_tokens", "expected"), [(None, 0), (300, 300), (5000, 4096)])
+def test_the_runs_longest_sample_is_the_least_context_and_not_the_most(max_total_tokens, expected):
+    offered = offered_settings(config_with(rollout={"max_total_tokens": max_total_tokens, "max_new_tokens": 8}), 4096)
+    assert (offered.least_context, offered.max_model_len) == (expected, 0)
 
 
 def test_it_gets_none_of_those_that_belong_to_the_trainers_machine():
@@ -103,10 +100,16 @@ def test_it_names_a_bucket_and_an_explorer():
     assert "on this machine" in join_advice(config_with(), "127.0.0.1:1")
 
 
-def test_in_publish_only_mode_the_server_listens_for_the_load_balancer():
-    advice = join_advice(config_with(rollout={"publish_only": True, "servers": ["balancer:7701"]}), "a:1", "a:1")
+def test_in_publish_only_mode_the_server_listens_for_the_load_balancer(monkeypatch):
+    monkeypatch.setenv("TANDEM_TOKEN", "hunter2")
+    config = config_with(rollout={"publish_only": True, "servers": ["balancer:7701"]})
+    advice = join_advice(config, "a:1", "a:1")
     assert flags_in(advice) == {"weights": "a:1", "listen": "0.0.0.0:7701"}
     assert "behind rollout.servers" in advice
+    monkeypatch.delenv("TANDEM_TOKEN")
+    assert flags_in(join_advice(config, "a:1", "a:1"))["insecure"]
+    monkeypatch.setenv("TANDEM_TLS_NAME", "tandem-run")
+    assert "TANDEM_TLS_KEY" in join_advice(config, "a:1", "a:1")
 
 
 @pytest.mark.parametrize(("write_base", "source"), [(False, "a:1"), (True, "s3://bucket/run")])

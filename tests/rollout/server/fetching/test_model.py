@@ -546,6 +546,22 @@ def test_a_drafter_gets_its_layer_whether_or_not_that_is_trained(
                     assert (source.take_count() == 0) == is_restart
 
 
+def test_a_server_whose_memory_is_too_small_for_the_runs_samples_does_not_start(tiny, start):
+    with Source(tiny(), least_context=100).listening() as address:
+        with start(address) as fetched:
+            fetched.check_context(100)
+            with pytest.raises(UserError, match=r"only 99 tokens.*max_total_tokens is 100"):
+                fetched.check_context(99)
+        with start(address, max_model_len=50) as fetched:
+            fetched.check_context(50)
+
+
+def test_what_a_killed_save_had_staged_is_removed_before_it_takes_anything_elses_room(tmp_path):
+    (tmp_path / "3.staged").write_bytes(b"x")
+    saved_weights.SavedWeights(Cache(str(tmp_path)), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_users_flags_outrank_the_sources_settings():
     offered = OfferedSettings(max_lora_rank=8, max_model_len=64, float32=True, omit_routed_experts=True, drain=True)
     offered.report_kept_tokens, offered.speculative_tokens = True, 2
