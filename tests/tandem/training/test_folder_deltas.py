@@ -1,5 +1,6 @@
 """What a real engine publishes comes through a folder's deltas just as it comes over gRPC."""
 
+import json
 from contextlib import closing
 
 import pytest
@@ -20,8 +21,18 @@ from trainer_jax.rl.trainer import Trainer
 pytestmark = pytest.mark.slow
 
 
+def content_of(file):
+    if file.suffix == ".json":
+        return read_json(file)
+    content = file.read_bytes()
+    if file.suffix != ".safetensors":
+        return content
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), content[end:]  # safetensors writes its metadata's keys in a random order.
+
+
 def files_in(folder):
-    return {file.name: read_json(file) if file.suffix == ".json" else file.read_bytes() for file in folder.iterdir()}
+    return {file.name: content_of(file) for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
