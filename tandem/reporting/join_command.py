@@ -47,10 +47,13 @@ def join_advice(config: RunConfig, registry: str, weights: str | None = None) ->
     if weights and folder and "://" in folder and redact_text(folder) == folder and not lacks_base:
         source = folder
     words = ["tandem", "serve", "--weights", source]
-    where = " on this machine" if is_loopback(registry) else ""
+    is_local = is_loopback(registry)
+    where = " on this machine" if is_local else ""
     if config.rollout.publish_only:  # No server can join, so it must wait to be dialled.
-        words += ["--listen", f"{'127.0.0.1' if is_loopback(registry) else '0.0.0.0'}:{SERVER_PORT}"]
-        words += [] if security.token() or is_loopback(registry) else ["--insecure"]
+        host = "127.0.0.1" if is_local else "0.0.0.0"
+        words += ["--listen", f"{host}:{SERVER_PORT}"]
+        if not (is_local or security.token()):
+            words.append("--insecure")
         where += " behind rollout.servers"
     elif (trainer := _for_others(config, registry)) != source:
         words += ["--trainer", trainer]

@@ -4,6 +4,7 @@ The other tests' conftest hides any accelerator. These then interpret the GPU's 
 """
 
 from dataclasses import replace
+from functools import cache
 
 import jax
 import numpy as np
@@ -100,10 +101,19 @@ def test_cudnn_gives_the_plain_values_and_gradients_with_a_window_sinks_and_narr
     assert trial.deviation(cudnn()) < trial.tolerance / 2
 
 
+@pytest.fixture(scope="module")
+def float32_gradient(build):
+    @cache
+    def of(model):
+        with jax.default_matmul_precision("highest"):
+            return on_host(policy_gradient(build(model, compute="float32"), make_samples(model)).gradient)
+
+    return of
+
+
 @pytest.mark.parametrize("model", MODELS)
-def test_the_steps_gradient_is_that_of_plain_attention_in_float32(build, model):
-    with jax.default_matmul_precision("highest"):
-        exact = on_host(policy_gradient(build(model, compute="float32"), make_samples(model)).gradient)
+def test_the_steps_gradient_is_that_of_plain_attention_in_float32(build, float32_gradient, model):
+    exact = float32_gradient(model)
     trial = AttentionTrial.of(read_architecture(MODELS[model]), MeshShape(1, DEVICES, 1, 1), "bfloat16")
     kernel = first_that_passes(KERNELS, trial)
     trainer = build(model, fused_attention=True, kernels=[kernel])
@@ -113,9 +123,8 @@ def test_the_steps_gradient_is_that_of_plain_attention_in_float32(build, model):
 
 @pytest.mark.matrix
 @pytest.mark.skipif(jax.device_count() < 2, reason="A pipeline needs two devices")
-def test_two_pipeline_stages_in_bfloat16_give_the_float32_gradient(build):
-    with jax.default_matmul_precision("highest"):
-        exact = on_host(policy_gradient(build(compute="float32"), make_samples()).gradient)
+def test_two_pipeline_stages_in_bfloat16_give_the_float32_gradient(build, float32_gradient):
+    exact = float32_gradient("dense")
     assert_close(policy_gradient(build(mesh={"pipeline": 2, "fsdp": 1}), make_samples()).gradient, exact, 0.05)
 
 
